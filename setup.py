@@ -1,0 +1,45 @@
+"""Builds the CPU kernels, once per instruction set. The rest of the packaging is in pyproject.toml."""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+KERNELS = Path("sgl_mm/backends/cpu/kernels")
+AVX2 = ["-mavx2", "-mfma"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+X86_FLAGS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+ISA_FLAGS = {"portable": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
+COMMON_FLAGS = [
+    *("-std=c++17", "-O3", "-g0", "-fopenmp", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-wrapv"),
+    "-Wno-uninitialized",  # GCC 12 raises it in its own intrinsics
+    "-Wno-maybe-uninitialized",
+]
+
+
+class BuildKernels(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        # The libraries share their sources, so each needs its own folder for objects.
+        shared = self.build_temp
+        self.build_temp = str(Path(shared, extension.name))
+        try:
+            super().build_extension(extension)
+        finally:
+            self.build_temp = shared
+
+
+setup(
+    cmdclass={"build_ext": BuildKernels},
+    ext_modules=[
+        Extension(
+            f"sgl_mm.backends.cpu._kernels_{isa}",
+            sources=sorted(map(str, KERNELS.glob("*.cpp"))),
+            depends=sorted(map(str, KERNELS.glob("*.h"))),
+            extra_compile_args=[*COMMON_FLAGS, *flags],
+            extra_link_args=["-fopenmp"],
+            optional=True,  # without a compiler, the server runs on torch's ops
+        )
+        for isa, flags in ISA_FLAGS.items()
+    ],
+)

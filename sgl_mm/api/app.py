@@ -1,0 +1,69 @@
+"""The routes."""
+
+import asyncio
+import time
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+from starlette.exceptions import HTTPException
+
+from sgl_mm.api.chat import chat_completion
+from sgl_mm.api.completions import completion
+from sgl_mm.api.http import FramesResponse, RequireKey, as_request_error, error_response, json_response, read_body
+from sgl_mm.api.schemas import ChatRequest, CompletionRequest, S, parse
+from sgl_mm.errors import RequestError
+from sgl_mm.tokenizer.manager import TokenizerManager
+
+
+def create_app(manager: TokenizerManager) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    if manager.args.api_key:
+        app.add_middleware(RequireKey, key=manager.args.api_key)
+    model_card = {
+        "id": manager.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "sgl_mm",
+        "root": manager.args.model_path,
+        "max_model_len": manager.capacity.context_length,
+    }
+
+    async def read(request: Request, schema: type[S]) -> S:
+        return await asyncio.to_thread(parse, schema, await read_body(request, manager.args.max_body_mb))
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        body = await read(request, ChatRequest)
+        return FramesResponse(chat_completion(manager, body), stream=body.stream)
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        body = await read(request, CompletionRequest)
+        return FramesResponse(completion(manager, body), stream=body.stream)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [model_card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(model_card)  # any name reaches the one model
+
+    @app.get("/health")
+    async def health() -> Response:
+        manager.client.check_open()
+        return Response()
+
+    @app.post("/flush_cache")
+    async def flush_cache() -> Response:
+        await manager.flush_caches()
+        return PlainTextResponse("The caches are empty, but for what running requests use.\n")
+
+    async def report(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = RequestError(f"{request.method} {request.url.path}: {error.detail}.", status=error.status_code)
+        return error_response(as_request_error(error))
+
+    for kind in (RequestError, HTTPException, Exception):
+        app.add_exception_handler(kind, report)
+    return app

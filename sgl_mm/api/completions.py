@@ -1,0 +1,90 @@
+"""POST /v1/completions"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import aclosing
+from typing import Any
+
+from sgl_mm.api.replies import Frames, Json, Reply, token_text
+from sgl_mm.api.sampling import make_choices
+from sgl_mm.api.schemas import CompletionRequest
+from sgl_mm.runner.plan import Token
+from sgl_mm.tokenizer.generation import Delta
+from sgl_mm.tokenizer.manager import TokenizerManager
+from sgl_mm.tokenizer.prompt import Prompt
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+class CompletionReply(Reply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, manager: TokenizerManager, body: CompletionRequest, echoes: Sequence[str] | None) -> None:
+        super().__init__(manager, body)
+        self._echoes = echoes
+        self._offsets: Counter[int] = Counter()  # characters so far, by choice
+
+    def describe(self, delta: Delta) -> Json:
+        choice, text, tokens = delta.choice, delta.text, delta.tokens
+        if self._echoes and delta.is_first:
+            text = self._echoes[choice.index // self._options.n] + text
+            tokens = [Token(choice.prompt.input_ids[0]), *choice.scored_prompt, *tokens]
+        logprobs = None if choice.sampling.top_logprobs is None else self._logprobs(choice.index, tokens)
+        fields: Json = {"text": text, "logprobs": logprobs}
+        if self._options.return_token_ids and delta.is_first:
+            fields["prompt_token_ids"] = choice.prompt.input_ids
+        return fields
+
+    def _logprobs(self, index: int, tokens: list[Token]) -> Json:
+        bytes_of, offsets = self._manager.vocabulary.token_bytes, []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(bytes_of(token.id).translate(None, _CONTINUATION_BYTES))
+
+        def rivals(token: Token) -> Json | None:
+            ranked = [*token.top, (token.id, token.logprob)]
+            return None if token.logprob is None else {token_text(bytes_of(other)): value for other, value in ranked}
+
+        return {
+            "tokens": [token_text(bytes_of(token.id)) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [rivals(token) for token in tokens],
+            "text_offset": offsets,
+        }
+
+
+async def completion(manager: TokenizerManager, body: CompletionRequest) -> Frames:
+    is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
+    given: Any = body.prompt if is_batch else [body.prompt]
+    with manager.admit(len(given) * body.n):
+        prompts, texts = await asyncio.to_thread(_read_prompts, manager, body, given)
+        choices = make_choices(
+            manager,
+            body,
+            prompts,
+            max_tokens=body.max_tokens,
+            default_max_tokens=DEFAULT_MAX_TOKENS,
+            top_logprobs=body.logprobs,
+        )
+        reply = CompletionReply(manager, body, texts)
+        async with aclosing(reply.frames(choices, score_prompt=body.echo and body.logprobs is not None)) as frames:
+            async for frame in frames:
+                yield frame
+
+
+def _read_prompts(
+    manager: TokenizerManager, body: CompletionRequest, given: list[str | list[int]]
+) -> tuple[list[Prompt], list[str] | None]:
+    """The prompts, and their texts if they are to be echoed."""
+    prompts = [
+        manager.prompts.from_text(prompt, body.cache_salt, add_special_tokens=body.add_special_tokens)
+        if isinstance(prompt, str)
+        else manager.prompts.from_ids(prompt, body.cache_salt)
+        for prompt in given
+    ]
+    if not body.echo:
+        return prompts, None
+    decode = manager.vocabulary.decode
+    return prompts, [text if isinstance(text, str) else decode(text, skip_special_tokens=False) for text in given]

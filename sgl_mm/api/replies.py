@@ -1,0 +1,79 @@
+"""The envelope that chat and text completions share, whole or as a stream."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from sgl_mm.api.schemas import GenerationRequest
+from sgl_mm.tokenizer.generation import Choice, Delta, generate
+from sgl_mm.tokenizer.manager import TokenizerManager
+
+Json = dict[str, Any]
+Frames = AsyncGenerator[Json, None]
+
+
+class Reply(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, manager: TokenizerManager, body: GenerationRequest) -> None:
+        self._manager, self._options = manager, body
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": manager.model_name,
+        }
+
+    @abstractmethod
+    def describe(self, delta: Delta) -> Json:
+        """The route's own fields of a choice."""
+
+    def opening(self, choice: Choice) -> Json | None:
+        """What a stream sends for a choice before its first text."""
+        return None
+
+    async def frames(self, choices: Sequence[Choice], *, score_prompt: bool = False) -> Frames:
+        """One frame, unless the request streams."""
+        options, head = self._options, self._head
+        prompt_ids = {"prompt_token_ids": choices[0].prompt.input_ids} if options.return_token_ids else {}
+        async with aclosing(generate(self._manager.client, choices, score_prompt=score_prompt)) as deltas:
+            async for delta in deltas:
+                if options.stream:
+                    opening = self.opening(delta.choice) if delta.is_first else None
+                    for entry in filter(None, (opening, self._entry(delta))):
+                        yield {**head, "choices": [entry], **prompt_ids}
+                        prompt_ids = {}
+        if not options.stream:
+            entries = [self._entry(choice.whole()) for choice in choices]
+            yield {**head, "choices": entries, "usage": _usage(choices, options.n), **prompt_ids}
+        elif options.stream_options.include_usage:
+            yield {**head, "choices": [], "usage": _usage(choices, options.n)}
+
+    def _entry(self, delta: Delta) -> Json:
+        entry = {"index": delta.choice.index, **self.describe(delta), "finish_reason": delta.choice.finish_reason}
+        if self._options.return_token_ids:
+            entry["token_ids"] = [token.id for token in delta.tokens]
+        return entry
+
+
+def token_text(data: bytes) -> str:
+    """Part of a character is shown in escapes, which keeps different tokens apart."""
+    return data.decode(errors="backslashreplace")
+
+
+def _usage(choices: Sequence[Choice], n: int) -> Json:
+    """A prompt counts once, however many choices it has."""
+    prompt_tokens = sum(len(choice.prompt.input_ids) for choice in choices[::n])
+    completion_tokens = sum(len(choice.tokens) for choice in choices)
+    cached = sum(min(choice.cached_tokens for choice in choices[at : at + n]) for at in range(0, len(choices), n))
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }

@@ -1,0 +1,98 @@
+"""The ops that models are written in.
+
+Tensors are flat: a row per token, with all sequences end to end. The residual stream is float32;
+what flows between two ops of a block has the backend's `dtype`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Activation(Enum):
+    """The values are the names that checkpoints' configs use."""
+
+    NONE = "linear"
+    SILU = "silu"
+    GELU = "gelu"
+    GELU_TANH = "gelu_pytorch_tanh"
+    RELU = "relu"
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+    activation: Activation = Activation.NONE
+    gated: bool = False  # the result is activation(first half of the outputs) * second half
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's pool. Both tensors are [slots, kv_heads, head_dim]."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class PagedLayout:
+    """Where a step's sequences lie in the pool. All tensors are int32."""
+
+    query_bounds: Tensor  # sequence i has the rows query_bounds[i]:query_bounds[i + 1]
+    key_bounds: Tensor  # and the slots key_slots[key_bounds[i]:key_bounds[i + 1]], those of its rows last
+    key_slots: Tensor
+    write_slots: Tensor  # a slot per row
+
+
+class Backend(ABC):
+    name: str
+
+    def __init__(self, dtype: torch.dtype, storage_dtype: torch.dtype) -> None:
+        self.dtype = dtype  # of the inputs to matrix products; sums are always float32
+        self.storage_dtype = storage_dtype  # of weights, keys and values
+
+    def stored(self, weight: Tensor) -> Tensor:
+        """A weight in the narrowest type allowed. bfloat16 widens exactly, so it may always stay."""
+        return weight if weight.dtype == torch.bfloat16 else weight.to(self.storage_dtype)
+
+    @abstractmethod
+    def pack_linear(self, spec: LinearSpec) -> Any:
+        """Lay a weight out for `linear`, once."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, packed: Any, residual: Tensor | None = None, *, wide: bool = False) -> Tensor:
+        """activation(x @ weight.T + bias) + residual; float32 with a residual or with `wide`."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        """LayerNorm with a bias, RMSNorm without. The parameters are float32."""
+
+    @abstractmethod
+    def rotary_kv_write(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, slots: Tensor) -> Tensor:
+        """Rotate queries and keys, store keys and values, and return the queries as [rows, heads, head_dim].
+
+        A row of `cos_sin` is its cosines, then its sines. They turn the start of each head, by halves.
+        """
+
+    @abstractmethod
+    def paged_attention(self, q: Tensor, cache: KVCache, layout: PagedLayout, scale: float) -> Tensor:
+        """Causal attention over the pool, as [rows, heads * head_dim]."""
+
+    @abstractmethod
+    def ragged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, biases: Sequence[Tensor] | None = None
+    ) -> Tensor:
+        """Two-way attention within each sequence, from [rows, heads, head_dim] to [rows, heads * head_dim].
+
+        A sequence's bias is a boolean mask or is added to its scores; it broadcasts to [heads, rows, rows].
+        """
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """x[rows]"""

@@ -1,0 +1,1 @@
+"""The CPU backends: native kernels, and oneDNN through torch."""

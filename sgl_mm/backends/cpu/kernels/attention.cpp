@@ -1,0 +1,201 @@
+// Blocked attention with an online softmax, over ragged sequences or a paged pool.
+//
+// Queries lie along the lanes, and keys are broadcast. So keys may sit in any slots, the softmax
+// needs no sum across lanes, and the query heads that share a KV head read it once. Key blocks
+// start at fixed positions: a query's result is the same however its sequence was cut into chunks.
+#include <omp.h>
+
+#include "functions.h"
+#include "product.h"
+
+namespace {
+
+constexpr int kKeyBlock = 96;
+constexpr int kTileQueries = kMaxVectors * kLanes;
+constexpr int kMaxTiles = 4;  // that share one gathering of a key block
+constexpr float kMasked = -1e30f;
+
+struct Problem {
+  const void *q, *k, *v;
+  void* out;
+  const int32_t *query_bounds, *key_bounds, *slots;
+  int64_t q_stride, kv_stride, heads, kv_heads, dim;
+  bool causal;
+  float scale;
+};
+
+// Rows count (token, head within the group) pairs of one sequence.
+struct Task {
+  int64_t sequence, kv_head, first_row, rows;
+};
+
+// Up to kTileQueries rows, and the state of their softmax.
+struct Tile {
+  Words* queries;  // [dim in words][vectors]
+  Floats* sums;    // [dim][vectors]
+  Floats peak[kMaxVectors], total[kMaxVectors], last_key[kMaxVectors];
+  int64_t rows, seen_by_all, seen_by_any;  // the last two count keys
+};
+
+// A block's keys and values, next to each other and in the type of the arithmetic.
+struct Block {
+  Word* keys;    // [key][stride]
+  Word* values;  // [key in words][stride]
+  int64_t start, count, stride;
+};
+
+template <class T, class Stored>
+void gather(const Problem& p, const Task& task, const Block& block, int64_t num_keys) {
+  const int64_t first = p.key_bounds[task.sequence] + block.start, dim = p.dim;
+  const Stored *k = static_cast<const Stored*>(p.k), *v = static_cast<const Stored*>(p.v);
+  auto offset = [&](int64_t i) { return (p.slots ? p.slots[first + i] : first + i) * p.kv_stride + task.kv_head * dim; };
+  for (int64_t i = 0; i < block.count; ++i) {
+    constexpr int kAhead = 16;
+    if (block.start + i + kAhead < num_keys)
+      for (int64_t d = 0, at = offset(i + kAhead); d < dim; d += kCacheLine / sizeof(Stored))
+        __builtin_prefetch(k + at + d), __builtin_prefetch(v + at + d);
+    const int64_t at = offset(i);
+    Word* values = block.values + i / kPerWord<T> * block.stride;
+    T* keys = reinterpret_cast<T*>(block.keys + i * block.stride / kPerWord<T>);
+    for (int64_t d = 0; d < dim; d += kLanes) {
+      const Floats key = load(k + at + d, dim - d), value = load(v + at + d, dim - d);
+      store(keys + d, key);
+      if (kPerWord<T> == 1) write(values + d, value);
+      else write(values + d, i % 2 ? read<Words>(values + d) | (Words)value : (Words)value >> 16);
+    }
+  }
+}
+
+template <class T, int Vectors>
+void attend(const Problem& p, Tile& tile, const Block& block, Floats* scores) {
+  constexpr int kDegree = kPerWord<T> == 1 ? 6 : 4;
+  const int64_t keys = std::min(block.count, tile.seen_by_any - block.start), steps = ceil_div(keys, kPerWord<T>);
+  multiply<T, T, Vectors>({block.keys, block.stride / kPerWord<T>, 1, tile.queries, scores, p.dim / kPerWord<T>, false}, keys);
+
+  for (int64_t key = std::max<int64_t>(0, tile.seen_by_all - block.start); key < steps * kPerWord<T>; ++key)
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      Floats& score = scores[key * Vectors + v];
+      score = splat(block.start + key) > tile.last_key[v] ? splat(kMasked) : score;
+    }
+
+  const float factor = p.scale * kLog2e;
+  Floats peak[Vectors], decay[Vectors], total[Vectors];
+  UNROLL for (int v = 0; v < Vectors; ++v) peak[v] = tile.peak[v];
+  for (int64_t key = 0; key < keys; ++key)
+    UNROLL for (int v = 0; v < Vectors; ++v) peak[v] = max(peak[v], scores[key * Vectors + v]);
+  UNROLL for (int v = 0; v < Vectors; ++v) {
+    decay[v] = exp2((tile.peak[v] - peak[v]) * factor);
+    total[v] = tile.total[v] * decay[v];
+    tile.peak[v] = peak[v];
+  }
+
+  // The weights take the place of the scores.
+  Words* weights = reinterpret_cast<Words*>(scores);
+  for (int64_t step = 0; step < steps; ++step)
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      Floats weight[kPerWord<T>];
+      UNROLL for (int i = 0; i < kPerWord<T>; ++i) {
+        weight[i] = exp2<kDegree>((scores[(step * kPerWord<T> + i) * Vectors + v] - peak[v]) * factor);
+        total[v] += weight[i];
+      }
+      if constexpr (kPerWord<T> == 1) weights[step * Vectors + v] = (Words)weight[0];
+      else weights[step * Vectors + v] = make_pairs(weight[0], weight[1]);
+    }
+  UNROLL for (int v = 0; v < Vectors; ++v) tile.total[v] = total[v];
+
+  if (block.start > 0)
+    for (int64_t d = 0; d < p.dim; ++d)
+      UNROLL for (int v = 0; v < Vectors; ++v) tile.sums[d * Vectors + v] *= decay[v];
+  multiply<T, T, Vectors>({block.values, 1, block.stride, weights, tile.sums, steps, block.start > 0}, p.dim);
+}
+
+template <class T, class Stored>
+void run_task(const Problem& p, const Task& task) {
+  const int64_t group = p.heads / p.kv_heads, dim = p.dim, stride = ceil_div(dim, kLanes) * kLanes;
+  const int64_t first_token = p.query_bounds[task.sequence], tokens = p.query_bounds[task.sequence + 1] - first_token;
+  const int64_t num_keys = p.key_bounds[task.sequence + 1] - p.key_bounds[task.sequence];
+  auto keys_seen = [&](int64_t row) { return p.causal ? num_keys - tokens + row / group + 1 : num_keys; };
+  auto offset = [&](int64_t row, int64_t token_stride) {
+    return (first_token + row / group) * token_stride + (task.kv_head * group + row % group) * dim;
+  };
+
+  const int64_t block_vectors = kKeyBlock * stride / kLanes, tile_vectors = dim * kMaxVectors;
+  Floats* scores = scratch(kKeyBlock * kMaxVectors + 2 * block_vectors + 2 * kMaxTiles * tile_vectors);
+  Floats* gathered = scores + kKeyBlock * kMaxVectors;
+  Block block{reinterpret_cast<Word*>(gathered), reinterpret_cast<Word*>(gathered + block_vectors), 0, 0, stride};
+
+  Tile tiles[kMaxTiles];
+  const int64_t num_tiles = ceil_div(task.rows, kTileQueries);
+  for (int64_t t = 0; t < num_tiles; ++t) {
+    Tile& tile = tiles[t];
+    const int64_t first = task.first_row + t * kTileQueries;
+    tile.rows = std::min<int64_t>(kTileQueries, task.rows - t * kTileQueries);
+    tile.sums = gathered + 2 * block_vectors + 2 * t * tile_vectors;
+    tile.queries = reinterpret_cast<Words*>(tile.sums + tile_vectors);
+    tile.seen_by_all = keys_seen(first), tile.seen_by_any = keys_seen(first + tile.rows - 1);
+    const int64_t vectors = ceil_div(tile.rows, kLanes);
+    std::fill_n(tile.queries, dim / kPerWord<T> * vectors, Words{});
+    for (int v = 0; v < vectors; ++v) tile.peak[v] = splat(kMasked), tile.total[v] = tile.last_key[v] = Floats{};
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const Word* query = reinterpret_cast<const Word*>(static_cast<const T*>(p.q) + offset(first + row, p.q_stride));
+      Word* column = reinterpret_cast<Word*>(tile.queries) + row;
+      for (int64_t word = 0; word < dim / kPerWord<T>; ++word) column[word * vectors * kLanes] = query[word];
+      tile.last_key[row / kLanes][row % kLanes] = keys_seen(first + row) - 1;
+    }
+  }
+
+  constexpr decltype(&attend<T, 1>) kByVectors[] = {attend<T, 1>, attend<T, 2>, attend<T, 3>, attend<T, 4>};
+  for (const int64_t end = tiles[num_tiles - 1].seen_by_any; block.start < end; block.start += kKeyBlock) {
+    block.count = std::min<int64_t>(kKeyBlock, end - block.start);
+    gather<T, Stored>(p, task, block, end);
+    for (Tile* tile = tiles; tile < tiles + num_tiles; ++tile)
+      if (block.start < tile->seen_by_any) kByVectors[(tile->rows - 1) / kLanes](p, *tile, block, scores);
+  }
+
+  for (int64_t t = 0; t < num_tiles; ++t) {
+    Tile& tile = tiles[t];
+    const int64_t vectors = ceil_div(tile.rows, kLanes);
+    for (int v = 0; v < vectors; ++v) {
+      const Floats inverse = 1.f / tile.total[v];
+      for (int64_t d = 0; d < dim; ++d) tile.sums[d * vectors + v] *= inverse;
+    }
+    float* result = reinterpret_cast<float*>(gathered);
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const float* column = reinterpret_cast<const float*>(tile.sums) + row;
+      for (int64_t d = 0; d < dim; ++d) result[d] = column[d * vectors * kLanes];
+      convert(result, static_cast<T*>(p.out) + offset(task.first_row + t * kTileQueries + row, p.heads * dim), dim);
+    }
+  }
+}
+
+std::vector<Task> split_into_tasks(const Problem& p, int64_t sequences) {
+  const int64_t group = p.heads / p.kv_heads, all_tiles = p.query_bounds[sequences] * p.heads / kTileQueries;
+  // Large tasks gather less often, but every thread should get several.
+  const int64_t task_rows = kTileQueries * std::clamp<int64_t>(all_tiles / (4 * omp_get_max_threads()), 1, kMaxTiles);
+  std::vector<Task> tasks;
+  for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+    const int64_t rows = (p.query_bounds[sequence + 1] - p.query_bounds[sequence]) * group;
+    for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head)
+      for (int64_t part = ceil_div(rows, task_rows) - 1; part >= 0; --part)  // later rows see more keys
+        tasks.push_back({sequence, kv_head, part * task_rows, std::min(task_rows, rows - part * task_rows)});
+  }
+  return tasks;
+}
+
+}  // namespace
+
+// Sequence i has the queries query_bounds[i]..[i + 1], and the keys key_bounds[i]..[i + 1], which
+// index `slots` if that is given. Causal queries line up with the end of their keys.
+// With bf16 queries, the keys and values are bf16 too, and `dim` is even.
+EXPORT void attention(const void* q, int64_t q_stride, int64_t q_is_bf16, const void* k, const void* v,
+                      int64_t kv_stride, int64_t kv_is_bf16, void* out, const int32_t* query_bounds,
+                      const int32_t* key_bounds, const int32_t* slots, int64_t sequences, int64_t heads,
+                      int64_t kv_heads, int64_t dim, int64_t causal, float scale) {
+  const Problem p{q, k, v, out, query_bounds, key_bounds, slots, q_stride, kv_stride, heads, kv_heads, dim, causal != 0, scale};
+  auto run = kv_is_bf16 ? run_task<float, bf16> : run_task<float, float>;
+  if constexpr (kHasBf16)
+    if (q_is_bf16) run = run_task<bf16, bf16>;
+  const std::vector<Task> tasks = split_into_tasks(p, sequences);
+#pragma omp parallel for schedule(dynamic)
+  for (size_t i = 0; i < tasks.size(); ++i) run(p, tasks[i]);
+}

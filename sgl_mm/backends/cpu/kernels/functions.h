@@ -1,0 +1,52 @@
+// Elementwise functions on vectors.
+#pragma once
+
+#include "simd.h"
+
+constexpr float kLog2e = 1.4426950408889634f;
+
+// 2^x for x <= 127; exactly 1 at 0, and exactly 0 from -127 down.
+// The relative error is 2e-7 at degree 6, and 6e-5 at degree 4.
+template <int Degree = 6>
+INLINE Floats exp2(Floats x) {
+  constexpr float kTaylor[] = {1.f,           0.6931471806f, 0.2402265070f, 0.0555041087f,
+                               0.0096181291f, 0.0013333558f, 0.0001540353f};
+  // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
+  constexpr float kRounder = 12582912.f + 127.f;
+  x = max(splat(-127.f), x);
+  Floats shifted = x + kRounder, fraction = x - (shifted - kRounder), series = splat(kTaylor[Degree]);
+  UNROLL for (int i = Degree - 1; i >= 0; --i) series = fma(series, fraction, splat(kTaylor[i]));
+  return series * (Floats)((Words)shifted << 23);
+}
+
+// x * sigmoid(y)
+INLINE Floats times_sigmoid(Floats x, Floats y) { return x / (1.f + exp2(min(splat(100.f), y * -kLog2e))); }
+
+INLINE Floats gelu_tanh(Floats x) {
+  constexpr float kLinear = 1.5957691216f, kCubic = kLinear * 0.044715f;
+  return times_sigmoid(x, x * fma(x * x, splat(kCubic), splat(kLinear)));
+}
+
+// By formula 7.1.26 of Abramowitz and Stegun, whose error in erf is under 1.5e-7.
+INLINE Floats gelu(Floats x) {
+  constexpr float kSeries[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  Floats z = max(-x, x) * 0.7071067812f, t = 1.f / fma(z, splat(0.3275911f), splat(1.f)), series = {};
+  UNROLL for (float term : kSeries) series = fma(series, t, splat(term));
+  Floats tail = 0.5f * series * t * exp2(z * z * -kLog2e);
+  return x * (x > 0.f ? 1.f - tail : tail);
+}
+
+// In the order of ACTIVATION_CODES in native.py.
+enum class Activation : int64_t { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+
+// Calls `body` with the function itself, so that the choice stays outside its loops.
+template <class Body>
+INLINE void with_activation(Activation activation, Body body) {
+  switch (activation) {
+    case Activation::kNone: return body([](Floats x) { return x; });
+    case Activation::kSilu: return body([](Floats x) { return times_sigmoid(x, x); });
+    case Activation::kGelu: return body([](Floats x) { return gelu(x); });
+    case Activation::kGeluTanh: return body([](Floats x) { return gelu_tanh(x); });
+    case Activation::kRelu: return body([](Floats x) { return max(Floats{}, x); });
+  }
+}

@@ -1,0 +1,76 @@
+// Kernels that treat each token alone: norms, and the rotary embedding with the KV write.
+#include <cmath>
+
+#include "simd.h"
+
+namespace {
+
+// Below this many values, waking the other threads costs more than they save.
+constexpr int64_t kParallelValues = 1 << 15;
+
+template <class Out>
+void norm_row(const float* x, const float* weight, const float* bias, Out* out, int64_t width, float eps) {
+  float mean = 0;
+  if (bias) {
+    Floats total = {};
+    for (int64_t i = 0; i < width; i += kLanes) total += load(x + i, width - i);
+    mean = sum(total) / width;
+  }
+  Floats squares = {};
+  int64_t i = 0;
+  for (; i + kLanes <= width; i += kLanes) squares = fma(load(x + i) - mean, load(x + i) - mean, squares);
+  for (; i < width; ++i) squares[0] += (x[i] - mean) * (x[i] - mean);
+  const float inverse = 1.f / std::sqrt(sum(squares) / width + eps);
+  for (i = 0; i < width; i += kLanes) {
+    const Floats y = (load(x + i, width - i) - mean) * inverse * load(weight + i, width - i);
+    store(out + i, bias ? y + load(bias + i, width - i) : y, width - i);
+  }
+}
+
+template <class In, class Out>
+void rotate_head(const In* x, Out* out, const float* cos_sin, int64_t half, int64_t dim) {
+  for (int64_t i = 0; i < half; i += kLanes) {
+    const int64_t left = half - i;
+    const Floats cos = load(cos_sin + i, left), sin = load(cos_sin + half + i, left);
+    const Floats first = load(x + i, left), second = load(x + half + i, left);
+    store(out + i, fma(first, cos, -(second * sin)), left);
+    store(out + half + i, fma(second, cos, first * sin), left);
+  }
+  convert(x + 2 * half, out + 2 * half, dim - 2 * half);
+}
+
+}  // namespace
+
+// LayerNorm with a bias, RMSNorm without.
+EXPORT void norm(const float* x, const float* weight, const float* bias, void* out, int64_t out_is_bf16, int64_t rows,
+                 int64_t width, float eps) {
+  with_type(out_is_bf16, [&](auto type) {
+#pragma omp parallel for if (rows * width >= kParallelValues)
+    for (int64_t row = 0; row < rows; ++row)
+      norm_row(x + row * width, weight, bias, static_cast<decltype(type)*>(out) + row * width, width, eps);
+  });
+}
+
+// A row of `qkv` is the query heads, then the key heads, then the value heads.
+EXPORT void rotary_kv_write(const void* qkv, int64_t qkv_is_bf16, const float* cos_sin, int64_t rotary_dim, void* queries,
+                            void* keys, void* values, int64_t kv_is_bf16, const int32_t* slots, int64_t tokens,
+                            int64_t heads, int64_t kv_heads, int64_t dim) {
+  const int64_t q_width = heads * dim, kv_width = kv_heads * dim, width = q_width + 2 * kv_width;
+  with_type(qkv_is_bf16, [&](auto type) {
+    with_type(kv_is_bf16, [&](auto kv_type) {
+      using T = decltype(type);
+      using Stored = decltype(kv_type);
+#pragma omp parallel for if (tokens * width >= kParallelValues)
+      for (int64_t token = 0; token < tokens; ++token) {
+        const T* row = static_cast<const T*>(qkv) + token * width;
+        const float* angles = cos_sin + token * rotary_dim;
+        const int64_t slot = slots[token] * kv_width;
+        for (int64_t at = 0; at < q_width; at += dim)
+          rotate_head(row + at, static_cast<T*>(queries) + token * q_width + at, angles, rotary_dim / 2, dim);
+        for (int64_t at = 0; at < kv_width; at += dim)
+          rotate_head(row + q_width + at, static_cast<Stored*>(keys) + slot + at, angles, rotary_dim / 2, dim);
+        convert(row + q_width + kv_width, static_cast<Stored*>(values) + slot, kv_width);
+      }
+    });
+  });
+}

@@ -1,0 +1,171 @@
+// Vectors of the width that this build targets. The library is compiled once per instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <type_traits>
+#include <vector>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+#ifdef __AVX512BF16__
+constexpr bool kHasBf16 = true;
+#else
+constexpr bool kHasBf16 = false;
+#endif
+
+constexpr int kCacheLine = 64;
+
+struct bf16 {
+  uint16_t bits;
+};
+
+// What one lane multiplies at a time: a float, or two consecutive bf16 values.
+typedef uint32_t __attribute__((may_alias)) Word;
+template <class T>
+constexpr int kPerWord = sizeof(Word) / sizeof(T);
+
+using Floats = float __attribute__((vector_size(kLanes * 4)));
+using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+template <class To>
+INLINE To read(const void* from) {
+  To value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class From>
+INLINE void write(void* to, From value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+
+// Both return `b` where either is NaN.
+INLINE Floats max(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+
+// Spelled out so that every tile shape rounds alike, whatever the optimiser would choose.
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE float sum(Floats x) {
+  float total = 0;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
+  return total;
+}
+
+INLINE Floats first_of_pairs(Words pairs) { return (Floats)(pairs << 16); }
+INLINE Floats second_of_pairs(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
+
+// bf16 bits in the low half of each lane.
+INLINE Words load_bits(const bf16* from) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepu16_epi32(read<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32(read<__m128i>(from));
+#else
+  return __builtin_convertvector(read<Halves>(from), Words);
+#endif
+}
+
+INLINE Halves round_to_bf16(Floats x) {
+#ifdef __AVX512BF16__
+  return (Halves)_mm512_cvtneps_pbh(x);
+#else
+  Words bits = (Words)x, nearest_even = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+  return __builtin_convertvector(x == x ? nearest_even : Words{} + 0x7fc0u, Halves);
+#endif
+}
+
+// Rounds to bf16, and gives each lane its value of `first`, then of `second`.
+INLINE Words make_pairs(Floats first, Floats second) {
+#ifdef __AVX512BF16__
+  const Words lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (Words)_mm512_permutexvar_epi16((__m512i)(lane | (lane + 16) << 16),
+                                         (__m512i)_mm512_cvtne2ps_pbh(second, first));
+#else
+  return __builtin_convertvector(round_to_bf16(first), Words) |
+         __builtin_convertvector(round_to_bf16(second), Words) << 16;
+#endif
+}
+
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE Floats load(const bf16* from) { return first_of_pairs(load_bits(from)); }
+INLINE void store(float* to, Floats x) { write(to, x); }
+INLINE void store(bf16* to, Floats x) { write(to, round_to_bf16(x)); }
+
+// These two touch no more than `count` values; missing lanes are zero.
+template <class T>
+INLINE Floats load(const T* from, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+INLINE void store(T* to, Floats x, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, x);
+  T padded[kLanes];
+  store(padded, x);
+  std::memcpy(to, padded, count * sizeof(T));
+}
+
+template <class From, class To>
+INLINE void convert(const From* from, To* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i), count - i);
+}
+
+// Calls `body` with a value of the type that the flag names.
+template <class Body>
+INLINE void with_type(bool is_bf16, Body body) {
+  is_bf16 ? body(bf16{}) : body(float{});
+}
+
+// The calling thread's working memory, in whole vectors. Its contents last until the next call.
+inline Floats* scratch(size_t vectors) {
+  struct alignas(kCacheLine) Line {
+    char bytes[kCacheLine];
+  };
+  thread_local std::vector<Line> lines;
+  lines.resize(std::max<size_t>(lines.size(), ceil_div(vectors * sizeof(Floats), kCacheLine)));
+  return reinterpret_cast<Floats*>(lines.data());
+}

@@ -1,0 +1,67 @@
+"""Finds and binds the native kernels for an instruction set."""
+
+import ctypes
+import importlib.util
+import os
+from ctypes import c_float, c_int64, c_void_p
+
+import torch
+
+from sgl_mm.errors import StartupError
+
+ISA_VARIABLE = "SGL_MM_MAX_ISA"
+_AVX2 = ("avx2", "fma3")
+_AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
+# Best first, each with the CPU flags that it needs.
+ISA_FLAGS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx2": _AVX2, "portable": ()}
+
+# A letter per argument: pointer, integer or float.
+_SIGNATURES = {
+    "linear": "ppiipip",
+    "attention": "piippiippppiiiiif",
+    "norm": "ppppiiif",
+    "rotary_kv_write": "pipipppipiiii",
+}
+_C_TYPES = {"p": c_void_p, "i": c_int64, "f": c_float}
+
+
+class Weight(ctypes.Structure):
+    """`Weight` of kernels/linear.cpp."""
+
+    _fields_ = (
+        ("panels", c_void_p),
+        ("bias", c_void_p),
+        ("inputs", c_int64),
+        ("outputs", c_int64),
+        ("is_bf16", c_int64),
+        ("gated", c_int64),
+        ("activation", c_int64),
+    )
+
+
+def cpu_has(*flags: str) -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return all(capabilities.get(flag) for flag in flags)
+
+
+def usable_isas() -> list[str]:
+    """The instruction sets that were built, that this CPU runs and that the environment allows; best first."""
+    names = [*ISA_FLAGS, "none"]
+    cap = os.environ.get(ISA_VARIABLE) or names[0]
+    if cap not in names:
+        raise StartupError(f"{ISA_VARIABLE} is {cap!r}, and must be one of: {', '.join(names)}.")
+    return [isa for isa in names[names.index(cap) : -1] if cpu_has(*ISA_FLAGS[isa]) and _path(isa)]
+
+
+def load_library(isa: str) -> ctypes.CDLL:
+    # torch is imported by now, so the library's libgomp resolves to torch's and they share one thread pool.
+    library = ctypes.CDLL(_path(isa))
+    for name, signature in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.argtypes, function.restype = [_C_TYPES[letter] for letter in signature], None
+    return library
+
+
+def _path(isa: str) -> str | None:
+    spec = importlib.util.find_spec(f"{__package__}._kernels_{isa}")
+    return spec.origin if spec else None

@@ -1,0 +1,148 @@
+"""The ops on our own kernels. Shapes and types are checked here, since the kernels trust their pointers."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, bfloat16, float32, int32
+from torch.nn import functional
+
+from sgl_mm.backends.base import Activation, KVCache, LinearSpec, PagedLayout
+from sgl_mm.backends.cpu.library import Weight, load_library
+from sgl_mm.backends.cpu.memory import WeightArena
+from sgl_mm.backends.reference import ReferenceBackend
+
+ACTIVATION_CODES = (Activation.NONE, Activation.SILU, Activation.GELU, Activation.GELU_TANH, Activation.RELU)
+
+
+@dataclass(frozen=True, slots=True)
+class PackedLinear:
+    inputs: int
+    outputs: int
+    address: int  # of a `Weight`
+    owned: tuple[Weight, Tensor, Tensor]  # keeps alive what the address leads to
+
+
+class NativeBackend(ReferenceBackend):
+    def __init__(self, dtype: torch.dtype, storage_dtype: torch.dtype, isa: str) -> None:
+        super().__init__(dtype, storage_dtype)
+        if dtype == bfloat16 and (isa != "avx512_bf16" or storage_dtype != bfloat16):
+            raise ValueError("bfloat16 arithmetic needs the avx512_bf16 kernels and bfloat16 storage")
+        self.name = f"native {isa} kernels"
+        self._kernels = load_library(isa)
+        self._arena = WeightArena()
+        self._is_bf16 = dtype == bfloat16
+
+    def pack_linear(self, spec: LinearSpec) -> Any:
+        weight = self.stored(spec.weight)
+        rows, inputs = weight.shape
+        outputs = rows // 2 if spec.gated else rows
+        if inputs % 2:
+            weight = functional.pad(weight, (0, 1))
+        words = self._into_panels(weight.contiguous().view(int32), spec.gated).transpose(1, 2)
+        panels = self._arena.copy(words)
+        bias = torch.zeros(rows) if spec.bias is None else spec.bias.float()
+        bias = self._arena.copy(self._into_panels(bias[:, None], spec.gated))
+        header = Weight(
+            panels.data_ptr(),
+            bias.data_ptr(),
+            weight.shape[1],
+            outputs,
+            weight.dtype == bfloat16,
+            spec.gated,
+            ACTIVATION_CODES.index(spec.activation),
+        )
+        return PackedLinear(inputs, outputs, ctypes.addressof(header), (header, panels, bias))
+
+    def _into_panels(self, matrix: Tensor, gated: bool) -> Tensor:
+        """[outputs, n] -> [panels, panel width, n]; a gated panel takes half its rows from each half."""
+        halves = matrix.unflatten(0, (2 if gated else 1, -1))
+        width = self._kernels.panel_width() // len(halves)
+        if missing := -halves.shape[1] % width:
+            halves = functional.pad(halves, (0, 0, 0, missing))
+        return halves.unflatten(1, (-1, width)).transpose(0, 1).flatten(1, 2)
+
+    def linear(self, x: Tensor, packed: Any, residual: Tensor | None = None, *, wide: bool = False) -> Tensor:
+        rows, inputs = x.shape
+        if inputs != packed.inputs or (residual is not None and residual.shape != (rows, packed.outputs)):
+            raise ValueError(f"the input or the residual does not fit a {packed.outputs}x{packed.inputs} weight")
+        x = _dense(functional.pad(x, (0, 1)) if inputs % 2 else x, self.dtype)
+        residual = None if residual is None else _dense(residual, float32)
+        dtype = float32 if wide or residual is not None else self.dtype
+        out = torch.empty(rows, packed.outputs, dtype=dtype)
+        self._kernels.linear(
+            packed.address, x.data_ptr(), self._is_bf16, rows, out.data_ptr(), dtype == bfloat16, _address(residual)
+        )
+        return out
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        rows, width = x.shape
+        if weight.shape != (width,) or weight.dtype != float32:
+            raise ValueError(f"a norm over {width} values needs as many float32 weights")
+        x, out = _dense(x, float32), torch.empty(rows, width, dtype=self.dtype)
+        self._kernels.norm(
+            x.data_ptr(), weight.data_ptr(), _address(bias), out.data_ptr(), self._is_bf16, rows, width, eps
+        )
+        return out
+
+    def rotary_kv_write(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, slots: Tensor) -> Tensor:
+        (rows, width), (_, kv_heads, head_dim) = qkv.shape, cache.keys.shape
+        angle_rows, rotary_dim = cos_sin.shape
+        if angle_rows != rows or slots.shape != (rows,) or rotary_dim > head_dim:
+            raise ValueError("each row needs a slot, and angles for no more than a head")
+        heads = width // head_dim - 2 * kv_heads
+        qkv, cos_sin, slots = _dense(qkv, self.dtype), _dense(cos_sin, float32), _dense(slots, int32)
+        q = torch.empty(rows, heads, head_dim, dtype=self.dtype)
+        self._kernels.rotary_kv_write(
+            qkv.data_ptr(), self._is_bf16, cos_sin.data_ptr(), rotary_dim, q.data_ptr(),
+            cache.keys.data_ptr(), cache.values.data_ptr(), cache.keys.dtype == bfloat16, slots.data_ptr(),
+            rows, heads, kv_heads, head_dim,
+        )  # fmt: skip
+        return q
+
+    def paged_attention(self, q: Tensor, cache: KVCache, layout: PagedLayout, scale: float) -> Tensor:
+        return self._attention(
+            q, cache.keys, cache.values, layout.query_bounds, layout.key_bounds, layout.key_slots, scale
+        )
+
+    def ragged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, biases: Sequence[Tensor] | None = None
+    ) -> Tensor:
+        if biases or q.shape[2] % 2:
+            return super().ragged_attention(q, k, v, bounds, scale, biases)
+        bounds = _dense(bounds, int32)
+        return self._attention(q, k, v, bounds, bounds, None, scale)
+
+    def _attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        query_bounds: Tensor,
+        key_bounds: Tensor,
+        slots: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        rows, heads, head_dim = q.shape
+        q_strides, kv_strides = q.stride(), k.stride()
+        if not (q_strides[1:] == kv_strides[1:] == (head_dim, 1) and v.stride() == kv_strides):
+            raise ValueError("a token's heads must lie side by side, and values must be laid out like keys")
+        if q.dtype != self.dtype or k.dtype != v.dtype or k.dtype not in (self.dtype, bfloat16):
+            raise ValueError(f"attention in {self.dtype} can't take {q.dtype}, {k.dtype} and {v.dtype}")
+        out = torch.empty(rows, heads * head_dim, dtype=self.dtype)
+        self._kernels.attention(
+            q.data_ptr(), q_strides[0], self._is_bf16, k.data_ptr(), v.data_ptr(), kv_strides[0], k.dtype == bfloat16,
+            out.data_ptr(), query_bounds.data_ptr(), key_bounds.data_ptr(), _address(slots),
+            query_bounds.shape[0] - 1, heads, k.shape[1], head_dim, slots is not None, scale,
+        )  # fmt: skip
+        return out
+
+
+def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype and x.is_contiguous() else x.to(dtype).contiguous()
+
+
+def _address(x: Tensor | None) -> int | None:
+    return None if x is None else x.data_ptr()

@@ -1,0 +1,75 @@
+"""Linears on oneDNN's prepacked weights: alone where our kernels were not built, beside them where it is faster."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgl_mm.backends.base import Activation, LinearSpec
+from sgl_mm.backends.cpu.native import NativeBackend
+from sgl_mm.backends.reference import ReferenceBackend
+
+_FUSED_ACTIVATIONS: dict[Activation, tuple[str, list[float], str]] = {
+    Activation.NONE: ("none", [], ""),
+    Activation.SILU: ("swish", [], ""),
+    Activation.GELU: ("gelu", [], "none"),
+    Activation.GELU_TANH: ("gelu", [], "tanh"),
+    Activation.RELU: ("relu", [], ""),
+}
+_TYPICAL_ROWS = 1024
+_LARGE_BATCH_ROWS = 48
+
+
+class OneDnnBackend(ReferenceBackend):
+    name = "oneDNN and torch ops"
+
+    def pack_linear(self, spec: LinearSpec) -> Any:
+        plain = super().pack_linear(spec)
+        weight = torch.ops.mkldnn._reorder_linear_weight(plain.weight, _TYPICAL_ROWS)
+        return LinearSpec(weight, plain.bias, plain.activation, plain.gated)
+
+    def linear(self, x: Tensor, packed: Any, residual: Tensor | None = None, *, wide: bool = False) -> Tensor:
+        none = Activation.NONE
+        fused, left = (none, packed.activation) if packed.gated else (packed.activation, none)
+        y = torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), packed.weight, packed.bias, *_FUSED_ACTIVATIONS[fused])
+        return self._finish_linear(y, left, packed.gated, residual, wide)
+
+
+def torch_backend(dtype: torch.dtype, storage_dtype: torch.dtype) -> ReferenceBackend:
+    """The fastest backend that needs only torch. Its oneDNN ops are private, so try them first."""
+    backend = OneDnnBackend(dtype, storage_dtype)
+    try:
+        backend.linear(torch.ones(2, 8), backend.pack_linear(LinearSpec(torch.ones(8, 8))))
+    except (AttributeError, RuntimeError):
+        return ReferenceBackend(dtype, storage_dtype)
+    return backend
+
+
+@dataclass(frozen=True)
+class _TwicePacked:
+    small: Any
+    large: Any
+
+
+class HybridBackend(NativeBackend):
+    """For CPUs with matrix units that our kernels don't use: large products go to torch, at a second copy's cost."""
+
+    def __init__(self, dtype: torch.dtype, storage_dtype: torch.dtype, isa: str) -> None:
+        super().__init__(dtype, storage_dtype, isa)
+        self._large = torch_backend(dtype, storage_dtype)
+        self.name += f", with {self._large.name} for large batches"
+
+    def pack_linear(self, spec: LinearSpec) -> Any:
+        return _TwicePacked(super().pack_linear(spec), self._large.pack_linear(spec))
+
+    def linear(self, x: Tensor, packed: Any, residual: Tensor | None = None, *, wide: bool = False) -> Tensor:
+        if len(x) >= _LARGE_BATCH_ROWS:
+            return self._large.linear(x, packed.large, residual, wide=wide)
+        return super().linear(x, packed.small, residual, wide=wide)
+
+    def ragged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, biases: Sequence[Tensor] | None = None
+    ) -> Tensor:
+        return self._large.ragged_attention(q, k, v, bounds, scale, biases)

@@ -1,0 +1,80 @@
+"""Typed views of checkpoints' config files, for the blocks that families share.
+
+A key that is absent takes the default that transformers gives it, since saved configs leave defaults out.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+
+ActivationName = Literal["silu", "gelu", "gelu_pytorch_tanh", "relu"]
+
+
+class RopeConfig(msgspec.Struct, frozen=True):
+    rope_theta: float
+    rope_type: Literal["default", "linear", "llama3"] = "default"
+    factor: float = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_position_embeddings: int = 8192
+
+
+class LlamaConfig(msgspec.Struct, frozen=True):
+    model_type: Literal["llama"] = "llama"
+    vocab_size: int = 32000
+    hidden_size: int = 4096
+    intermediate_size: int = 11008
+    num_hidden_layers: int = 32
+    num_attention_heads: int = 32
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    hidden_act: ActivationName = "silu"
+    max_position_embeddings: int = 2048
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None  # transformers 5 writes this for the two above
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rope(self) -> RopeConfig:
+        given = self.rope_parameters or self.rope_scaling or {}
+        older = {"rope_theta": self.rope_theta, "rope_type": given.get("type", "default")}
+        return msgspec.convert(older | given, RopeConfig)
+
+    def __post_init__(self) -> None:
+        _ = self.rope  # an unknown kind fails with the rest of the config
+
+
+class SiglipConfig(msgspec.Struct, frozen=True):
+    """With the defaults of Idefics3's copy of SigLIP."""
+
+    hidden_size: int = 1152
+    intermediate_size: int = 3072
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 16
+    image_size: int = 224
+    patch_size: int = 32
+    hidden_act: ActivationName = "gelu_pytorch_tanh"
+    layer_norm_eps: float = 1e-6
+
+
+class GenerationConfig(msgspec.Struct, frozen=True):
+    eos_token_id: int | list[int] | None = None
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    max_new_tokens: int | None = None

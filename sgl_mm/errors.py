@@ -1,0 +1,19 @@
+"""Errors that are meant for a person to read."""
+
+
+class StartupError(Exception):
+    """The server can't start. The message is all that the operator is shown."""
+
+
+class RequestError(Exception):
+    """One request fails, with this HTTP status. `param` names the field or part at fault."""
+
+    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message, self.status, self.param, self.code = message, status, param, code
+
+
+def context_length_error(limit: int, finding: str) -> RequestError:
+    # LangChain and LiteLLM recognise this error by its code and by these words.
+    message = f"This model's maximum context length is {limit} tokens. However, {finding}."
+    return RequestError(message, code="context_length_exceeded")

@@ -1,0 +1,1 @@
+"""What the tokenizer and scheduler processes say to each other."""

@@ -1,0 +1,69 @@
+"""Typed messages over ZeroMQ: a msgpack frame, then a raw frame for each array."""
+
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+import zmq
+
+from sgl_mm.ipc.messages import ToScheduler, ToTokenizer
+
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
+
+
+def encode(message: object) -> list[Any]:
+    arrays: list[np.ndarray] = []
+
+    def describe(array: np.ndarray) -> tuple[int, str, tuple[int, ...]]:
+        arrays.append(np.ascontiguousarray(array))
+        return len(arrays), array.dtype.str, array.shape
+
+    return [msgspec.msgpack.encode(message, enc_hook=describe), *arrays]
+
+
+def decode(frames: list[Any], kind: Any) -> Any:
+    def restore(_: Any, description: Any) -> np.ndarray:
+        frame, dtype, shape = description
+        return np.frombuffer(frames[frame], dtype).reshape(shape)
+
+    return msgspec.msgpack.decode(frames[0], type=kind, dec_hook=restore)
+
+
+class Channel(Generic[Sent, Received]):
+    """One end. Sending never blocks: admission bounds what can queue."""
+
+    def __init__(self, inbox: Path, outbox: Path, received: Any) -> None:
+        self._received = received
+        self._context = zmq.Context()
+        self._pull, self._push = self._context.socket(zmq.PULL), self._context.socket(zmq.PUSH)
+        self._pull.rcvhwm = self._push.sndhwm = 0
+        self._pull.bind(f"ipc://{inbox}")
+        self._push.connect(f"ipc://{outbox}")
+
+    def send(self, message: Sent) -> None:
+        frames = encode(message)
+        self._push.send_multipart(frames, copy=len(frames) == 1)
+
+    def receive_all(self, *, wait: bool = False) -> list[Received]:
+        """Everything that has arrived; with `wait`, at least one message."""
+        messages: list[Received] = []
+        while (wait and not messages) or self._pull.get(zmq.EVENTS):
+            messages.append(decode(self._pull.recv_multipart(), self._received))
+        return messages
+
+    def fileno(self) -> int:
+        """Turns readable when a message arrives after `receive_all` has returned."""
+        return self._pull.fileno()
+
+    def close(self) -> None:
+        self._context.destroy(linger=0)
+
+
+def tokenizer_channel(folder: Path) -> Channel[ToScheduler, ToTokenizer]:
+    return Channel(folder / "tokenizer", folder / "scheduler", ToTokenizer)
+
+
+def scheduler_channel(folder: Path) -> Channel[ToTokenizer, ToScheduler]:
+    return Channel(folder / "scheduler", folder / "tokenizer", ToScheduler)

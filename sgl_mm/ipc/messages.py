@@ -1,0 +1,86 @@
+"""Every message between the two processes."""
+
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from sgl_mm.multimodal.items import MultimodalInputs
+from sgl_mm.runner.plan import Capacity, Token
+from sgl_mm.sampling_params import SamplingParams
+from sgl_mm.server_args import ServerArgs
+
+FinishReason = Literal["stop", "length"]
+
+
+class Message(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Load(Message, frozen=True):
+    """The first message: the checkpoint is on disk."""
+
+    folder: str
+    args: ServerArgs
+
+
+class Generate(Message, frozen=True):
+    request_id: int
+    input_ids: list[int]
+    sampling: SamplingParams
+    media: MultimodalInputs = MultimodalInputs()  # descriptions only: features are sent when asked for
+    namespace: bytes = b""  # requests share KV only within one
+    score_from: int | None = None  # the first prompt position whose logprob is wanted; at least 1
+
+
+class Abort(Message, frozen=True):
+    request_id: int
+
+
+class Features(Message, frozen=True):
+    by_digest: dict[bytes, np.ndarray]
+
+
+class Flush(Message, frozen=True):
+    pass
+
+
+class Ready(Message, frozen=True):
+    capacity: Capacity
+
+
+class LoadFailed(Message, frozen=True):
+    reason: str
+
+
+class FetchFeatures(Message, frozen=True):
+    request_id: int
+    digests: list[bytes]
+
+
+class Failure(msgspec.Struct, frozen=True):
+    status: int
+    message: str
+
+
+class Output(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one step did for one request."""
+
+    request_id: int
+    cached_tokens: int = 0
+    scored: list[Token] = []
+    token: Token | None = None
+    finish_reason: FinishReason | None = None
+    failure: Failure | None = None
+
+
+class Outputs(Message, frozen=True):
+    outputs: list[Output]
+
+
+class Flushed(Message, frozen=True):
+    pass
+
+
+ToScheduler = Load | Generate | Abort | Features | Flush
+ToTokenizer = Ready | LoadFailed | FetchFeatures | Outputs | Flushed

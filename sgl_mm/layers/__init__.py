@@ -1,0 +1,1 @@
+"""Building blocks of models: plain modules over a backend's ops."""

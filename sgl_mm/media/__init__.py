@@ -1,0 +1,1 @@
+"""From a URL to bytes, and from bytes to pixels, within limits."""

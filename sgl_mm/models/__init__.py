@@ -1,0 +1,1 @@
+"""A folder per family, with the towers and decoders that they share."""

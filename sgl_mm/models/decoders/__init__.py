@@ -1,0 +1,1 @@
+"""Decoders that families share."""

@@ -1,0 +1,1 @@
+"""Text-only Llama models, such as SmolLM2."""

@@ -1,0 +1,15 @@
+from sgl_mm.backends.base import Backend
+from sgl_mm.checkpoint import Checkpoint
+from sgl_mm.configs import LlamaConfig
+from sgl_mm.models.base import Model
+from sgl_mm.models.decoders.llama import LlamaDecoder
+
+
+class LlamaModel(Model):
+    checkpoint_prefixes = (("decoder.lm_head.", "lm_head."), ("decoder.", "model."))
+
+    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        super().__init__(checkpoint, backend)
+        config = checkpoint.config(LlamaConfig)
+        self.decoder = LlamaDecoder(backend, config, tied=config.tie_word_embeddings)
+        self.skipped_weights = ("*.rotary_emb.inv_freq", *["lm_head.weight"] * config.tie_word_embeddings)

@@ -1,0 +1,5 @@
+from sgl_mm.multimodal.processor import Processor
+
+
+class LlamaProcessor(Processor):
+    """Text only."""

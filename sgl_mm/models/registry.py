@@ -1,0 +1,43 @@
+"""Architecture names to families. Classes are imported on demand: the tokenizer process never loads torch."""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+from sgl_mm.checkpoint import Checkpoint
+from sgl_mm.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Family:
+    """A folder of sgl_mm.models, whose model.py and processor.py hold `{prefix}Model` and `{prefix}Processor`."""
+
+    folder: str
+    prefix: str
+
+    def model_class(self) -> Any:
+        return resolve_name(f"sgl_mm.models.{self.folder}.model:{self.prefix}Model")
+
+    def processor_class(self) -> Any:
+        return resolve_name(f"sgl_mm.models.{self.folder}.processor:{self.prefix}Processor")
+
+
+FAMILIES = {
+    "Idefics3ForConditionalGeneration": Family("smolvlm", "SmolVLM"),
+    "LlamaForCausalLM": Family("llama", "Llama"),
+    "SmolVLMForConditionalGeneration": Family("smolvlm", "SmolVLM"),
+}
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    config = checkpoint.json("config.json")
+    if config.get("quantization_config"):
+        raise StartupError("The checkpoint is quantized, and only unquantized weights can be loaded.")
+    architectures = config.get("architectures") or []
+    for architecture in architectures:
+        if architecture in FAMILIES:
+            return FAMILIES[architecture]
+    raise StartupError(
+        f"The architecture {', '.join(architectures) or '(none in config.json)'} is not supported. "
+        f"These are: {', '.join(sorted(FAMILIES))}."
+    )

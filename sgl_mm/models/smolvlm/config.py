@@ -1,0 +1,39 @@
+"""SmolVLM's config files, as its model and its processor both read them."""
+
+from typing import Literal
+
+import msgspec
+
+from sgl_mm.checkpoint import Checkpoint
+from sgl_mm.configs import LlamaConfig, SiglipConfig
+
+
+class SmolVLMConfig(msgspec.Struct, frozen=True):
+    text_config: LlamaConfig
+    vision_config: SiglipConfig
+    scale_factor: int = 2
+    tie_word_embeddings: bool = False
+
+
+class Size(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    longest_edge: int
+
+
+class ImageConfig(msgspec.Struct, frozen=True):
+    size: Size = Size(4 * 364)
+    max_image_size: Size = Size(364)  # of a tile
+    do_resize: bool = True
+    do_image_splitting: bool = True
+    do_rescale: Literal[True] = True
+    do_normalize: Literal[True] = True
+    resample: int = 1  # Pillow's number for Lanczos
+    rescale_factor: float = 1 / 255
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+
+
+def read_image_config(checkpoint: Checkpoint) -> ImageConfig:
+    # transformers 5 saves it inside the processor's config.
+    if nested := checkpoint.json("processor_config.json").get("image_processor"):
+        return checkpoint.config(ImageConfig, "processor_config.json", nested)
+    return checkpoint.config(ImageConfig, "preprocessor_config.json")

@@ -1,0 +1,84 @@
+"""The records that describe a request's media to the scheduler and the model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Modality(Enum):
+    IMAGE = "image"
+    VIDEO = "video"
+    AUDIO = "audio"
+
+
+class Span(NamedTuple):
+    """Prompt positions start:stop."""
+
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class MultimodalDataItem:
+    """The smallest piece of media that an encoder handles alone, such as one tile of a photo."""
+
+    modality: Modality
+    digest: bytes  # of all that decides the encoder's output
+    pad_value: int  # stands for the item's tokens in the radix cache
+    spans: tuple[Span, ...]  # its embedding's rows are dealt to these, in order
+    cost: int  # positions that the encoder computes
+    feature: np.ndarray | None = None  # present only on the way to the encoder
+
+    @property
+    def start(self) -> int:
+        return self.spans[0].start
+
+    @property
+    def stop(self) -> int:
+        return self.spans[-1].stop
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(stop - start for start, stop in self.spans)
+
+    def with_feature(self, feature: np.ndarray | None) -> "MultimodalDataItem":
+        return replace(self, feature=feature)
+
+    def shifted(self, offset: int) -> "MultimodalDataItem":
+        return replace(self, spans=tuple(Span(start + offset, stop + offset) for start, stop in self.spans))
+
+    def placements(self, start: int, stop: int) -> Iterator["Placement"]:
+        """The runs of this item's rows that fall on the positions start:stop."""
+        row = 0
+        for span in self.spans:
+            first, last = max(span.start, start), min(span.stop, stop)
+            if first < last:
+                yield Placement(self.digest, row + first - span.start, first - start, last - first)
+            row += span.stop - span.start
+
+
+class Placement(NamedTuple):
+    """`rows` rows of an item's embedding, from `source` on, replace as many tokens from `target` on."""
+
+    digest: bytes
+    source: int
+    target: int
+    rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class MultimodalInputs:
+    """A request's items, ordered by where they start in its prompt."""
+
+    items: tuple[MultimodalDataItem, ...] = ()
+
+    def cache_ids(self, input_ids: list[int]) -> list[int]:
+        """The prompt as the radix cache sees it. Placeholders alone would make all pictures look alike."""
+        ids = list(input_ids)
+        for item in self.items:
+            for start, stop in item.spans:
+                ids[start:stop] = [item.pad_value] * (stop - start)
+        return ids

@@ -1,0 +1,102 @@
+"""Loads weights strictly: a missing, left-over or misshapen tensor stops the start."""
+
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm import tqdm
+
+from sgl_mm.backends.base import Backend
+from sgl_mm.checkpoint import Checkpoint
+from sgl_mm.errors import StartupError
+from sgl_mm.layers.base import Shape, WeightedLayer
+from sgl_mm.models.base import Model
+from sgl_mm.models.registry import family_of
+
+_FLOAT_TYPES = ("BF16", "F16", "F32")
+
+
+class _Stored(NamedTuple):
+    file: Path
+    shape: Shape
+    dtype: str
+
+
+def load_model(checkpoint: Checkpoint, backend: Backend, *, dummy: bool = False) -> Model:
+    model: Model = family_of(checkpoint).model_class()(checkpoint, backend)
+    layers = wanted_tensors(model)
+    read = _random_tensor if dummy else _checked_reader(checkpoint, model, layers.values())
+    for layer, wanted in tqdm(layers.items(), "Loading weights", unit="layer", mininterval=0.5):
+        layer.load({name: read(name, shape) for name, shape in wanted.items()})
+    return model
+
+
+def wanted_tensors(model: Model) -> dict[WeightedLayer, dict[str, Shape]]:
+    """For each layer, its tensors' names in the checkpoint and their shapes."""
+
+    def checkpoint_name(name: str) -> str:
+        for ours, theirs in model.checkpoint_prefixes:
+            if name.startswith(ours):
+                return theirs + name.removeprefix(ours)
+        return name
+
+    return {
+        layer: {checkpoint_name(name): shape for name, shape in layer.wanted(path).items()}
+        for path, layer in model.named_modules()
+        if isinstance(layer, WeightedLayer)
+    }
+
+
+def _random_tensor(name: str, shape: Shape) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
+
+
+def _checked_reader(
+    checkpoint: Checkpoint, model: Model, layers: Iterable[Mapping[str, Shape]]
+) -> Callable[[str, Shape], Tensor]:
+    stored = _read_headers(checkpoint.weight_files())
+    wanted = {name: shape for layer in layers for name, shape in layer.items()}
+    found = {name: stored[name] for name in wanted if name in stored}
+    unused = (name for name in stored if name not in wanted)
+    faults = {
+        "missing": [name for name in wanted if name not in stored],
+        "not used": [name for name in unused if not any(fnmatchcase(name, skip) for skip in model.skipped_weights)],
+        "of the wrong shape": [
+            f"{name} {list(entry.shape)} instead of {list(wanted[name])}"
+            for name, entry in found.items()
+            if entry.shape != wanted[name]
+        ],
+        "not floating point": [
+            f"{name} {entry.dtype}" for name, entry in found.items() if entry.dtype not in _FLOAT_TYPES
+        ],
+    }
+    if report := "; ".join(f"{len(names)} {fault} ({_first_few(names)})" for fault, names in faults.items() if names):
+        raise StartupError(f"The tensors in {checkpoint.folder} don't fit its config: {report}.")
+
+    def read(name: str, shape: Shape) -> Tensor:
+        # Opened each time: a mapping that stayed would hold the whole file in memory beside the packed weights.
+        with safe_open(stored[name].file, "pt") as file:
+            return file.get_tensor(name)
+
+    return read
+
+
+def _read_headers(paths: list[Path]) -> dict[str, _Stored]:
+    stored = {}
+    for path in paths:
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.offset_keys():
+                    view = file.get_slice(name)
+                    stored[name] = _Stored(path, tuple(view.get_shape()), view.get_dtype())
+        except (OSError, SafetensorError) as error:
+            raise StartupError(f"The weights in {path} can't be read: {error}") from error
+    return stored
+
+
+def _first_few(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")

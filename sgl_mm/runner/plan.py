@@ -1,0 +1,74 @@
+"""What the scheduler and the runner exchange. It is all serialisable, and the runner keeps no state per request."""
+
+from typing import Protocol
+
+import msgspec
+
+from sgl_mm.multimodal.items import MultimodalDataItem, Placement
+from sgl_mm.sampling_params import SamplingParams
+
+
+class Capacity(msgspec.Struct, frozen=True):
+    """What a loaded model can take."""
+
+    kv_slots: int
+    context_length: int
+    vocab_size: int
+    embedding_row_bytes: int
+
+
+class Draw(msgspec.Struct, frozen=True):
+    """Asks for the token that follows a chunk."""
+
+    num_generated: int
+    history: list[int]  # the prompt and the reply so far; empty unless a penalty needs them
+
+
+class Chunk(msgspec.Struct, frozen=True):
+    """Consecutive tokens of one request. Logits are taken at its last rows: one per target, then one for the draw."""
+
+    request_id: int
+    start: int
+    input_ids: list[int]
+    slots: bytes  # int32, for every position from 0 to the chunk's end
+    placements: list[Placement]
+    sampling: SamplingParams
+    targets: list[int]  # tokens that are known already, and whose logprobs are wanted
+    draw: Draw | None
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.input_ids)
+
+    @property
+    def num_logits(self) -> int:
+        return len(self.targets) + (self.draw is not None)
+
+
+class StepPlan(msgspec.Struct, frozen=True):
+    chunks: list[Chunk]
+    encode: list[MultimodalDataItem]  # with their features
+    evict: list[bytes]  # embeddings to drop first
+
+
+class Token(msgspec.Struct, frozen=True, array_like=True):
+    id: int
+    logprob: float | None = None
+    top: list[tuple[int, float]] = []
+
+
+class ChunkResult(msgspec.Struct, frozen=True):
+    scored: list[Token] = []
+    drawn: Token | None = None
+    error: str | None = None
+
+
+class StepResult(msgspec.Struct, frozen=True):
+    chunks: list[ChunkResult]
+    failed_items: dict[bytes, str] = {}  # with causes; the results of chunks that use them mean nothing
+
+
+class Runner(Protocol):
+    def submit(self, plan: StepPlan) -> None: ...
+
+    def collect(self) -> StepResult: ...

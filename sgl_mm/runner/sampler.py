@@ -1,0 +1,101 @@
+"""From logits to tokens and logprobs. Logprobs are the model's own, before temperature, bias and penalties."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from sgl_mm.runner.plan import Chunk, ChunkResult, Draw, Token
+from sgl_mm.sampling_params import SamplingParams
+
+_GREEDY_BELOW = 1e-5
+_FIRST_CANDIDATES = 256
+
+
+def sample(logits: Tensor, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+    """`logits` has the wanted rows of all chunks, end to end. Rows are short, and numpy has less overhead on them."""
+    rows = iter(logits.numpy())
+    return [_sample_chunk([next(rows) for _ in range(chunk.num_logits)], chunk) for chunk in chunks]
+
+
+def _sample_chunk(rows: list[np.ndarray], chunk: Chunk) -> ChunkResult:
+    if not all(math.isfinite(row.max()) for row in rows):
+        return ChunkResult(error="the model's output is not finite")
+    params = chunk.sampling
+    scored = [
+        _describe(row, target, params.top_logprobs or 0) for row, target in zip(rows, chunk.targets, strict=False)
+    ]
+    if chunk.draw is None:
+        return ChunkResult(scored)
+    token = _choose(_adjust(rows[-1], params, chunk.draw), params, chunk.draw)
+    return ChunkResult(
+        scored, Token(token) if params.top_logprobs is None else _describe(rows[-1], token, params.top_logprobs)
+    )
+
+
+def _adjust(logits: np.ndarray, params: SamplingParams, draw: Draw) -> np.ndarray:
+    too_early = draw.num_generated < params.min_new_tokens
+    if not (params.logit_bias or params.has_penalties or too_early):
+        return logits
+    logits = logits.astype(np.float64)  # a copy, and wide enough for any penalty
+    history = np.array(draw.history, dtype=np.int64)
+    if (penalty := params.repetition_penalty) != 1:
+        seen = history[history < len(logits)]  # a placeholder may have no logit
+        logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+    if params.frequency_penalty or params.presence_penalty:
+        generated, counts = np.unique(history[len(history) - draw.num_generated :], return_counts=True)
+        logits[generated] -= params.frequency_penalty * counts + params.presence_penalty
+    logits[list(params.logit_bias)] += list(params.logit_bias.values())
+    if too_early:
+        logits[list(params.stop_token_ids)] = -np.inf
+    return logits
+
+
+def _choose(logits: np.ndarray, params: SamplingParams, draw: Draw) -> int:
+    if params.temperature < _GREEDY_BELOW or params.top_k == 1:
+        return int(logits.argmax())
+    weights = np.exp((logits - logits.max()) / params.temperature)
+    ids = _candidates(weights, params)
+    totals = np.cumsum(weights if ids is None else weights[ids], dtype=np.float64)
+    uniform = random.Random(params.seed << 32 | draw.num_generated).random()
+    index = int(np.searchsorted(totals, (1 - uniform) * totals[-1]))
+    return index if ids is None else int(ids[index])
+
+
+def _candidates(weights: np.ndarray, params: SamplingParams) -> np.ndarray | None:
+    """The ids left by top-k, then top-p, then min-p; None for all. The largest weight is 1."""
+    ids = _largest(weights, params.top_k) if 0 < params.top_k < len(weights) else None
+    if params.top_p < 1:
+        needed = params.top_p * (weights if ids is None else weights[ids]).sum(dtype=np.float64)
+        for ranked in _growing_rankings(weights) if ids is None else [ids]:
+            totals = np.cumsum(weights[ranked], dtype=np.float64)
+            if totals[-1] >= needed:
+                break
+        ids = ranked[: np.searchsorted(totals, needed) + 1]
+    if params.min_p > 0:
+        ids = np.flatnonzero(weights >= params.min_p) if ids is None else ids[weights[ids] >= params.min_p]
+    return ids
+
+
+def _growing_rankings(weights: np.ndarray) -> Iterator[np.ndarray]:
+    """Most of the mass is usually in a few tokens, and sorting all of them would cost more than the model's step."""
+    count = _FIRST_CANDIDATES
+    while count < len(weights):
+        yield _largest(weights, count)
+        count *= 16
+    yield _largest(weights, len(weights))
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """Indices, largest value first; ties go to the lower index."""
+    ids = np.sort(np.argpartition(values, -count)[-count:]) if count < len(values) else np.arange(len(values))
+    return ids[np.argsort(-values[ids], kind="stable")]
+
+
+def _describe(logits: np.ndarray, token: int, top: int) -> Token:
+    peak = float(logits.max())
+    log_total = peak + math.log(np.exp(logits - peak).sum())
+    best = _largest(logits, top).tolist() if top else []
+    return Token(token, float(logits[token]) - log_total, [(other, float(logits[other]) - log_total) for other in best])

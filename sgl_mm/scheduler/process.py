@@ -1,0 +1,79 @@
+"""The scheduler process's main loop. The tokenizer process starts it, with the sockets' folder as its argument."""
+
+import gc
+import os
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from sgl_mm.checkpoint import Checkpoint
+from sgl_mm.errors import StartupError
+from sgl_mm.ipc import messages
+from sgl_mm.ipc.channel import Channel, scheduler_channel
+from sgl_mm.ipc.messages import ToScheduler, ToTokenizer
+from sgl_mm.logs import configure_logging
+from sgl_mm.runner.plan import Runner
+from sgl_mm.scheduler.scheduler import Scheduler
+
+
+def main(folder: Path) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; our parent decides when we stop
+    threading.Thread(target=_follow_parent, args=(folder,), daemon=True).start()
+    configure_logging()
+    channel = scheduler_channel(folder)
+    from sgl_mm.runner.model_runner import ModelRunner  # torch loads while our parent downloads
+
+    (load,) = channel.receive_all(wait=True)
+    assert isinstance(load, messages.Load)
+    try:
+        runner = ModelRunner.load(Checkpoint(Path(load.folder)), load.args)
+    except StartupError as error:
+        channel.send(messages.LoadFailed(str(error)))
+        signal.pause()  # our parent reports it, and ends us
+        return
+    gc.freeze()  # a full collection over torch's objects would pause every stream
+    channel.send(messages.Ready(runner.capacity))
+    _serve(channel, Scheduler(load.args, runner.capacity), runner)
+
+
+def _serve(channel: Channel[ToTokenizer, ToScheduler], scheduler: Scheduler, runner: Runner) -> None:
+    plan = None
+    while True:
+        for message in channel.receive_all(wait=plan is None):
+            _handle(message, scheduler, channel)
+        plan = scheduler.plan()
+        for fetch in scheduler.encoder.take_fetches():
+            channel.send(fetch)
+        if plan:
+            runner.submit(plan)
+            scheduler.complete(runner.collect())
+        if outputs := scheduler.take_outputs():
+            channel.send(messages.Outputs(outputs))
+        if not plan and scheduler.is_idle:
+            scheduler.audit_idle()
+
+
+def _handle(message: ToScheduler, scheduler: Scheduler, channel: Channel[ToTokenizer, ToScheduler]) -> None:
+    match message:
+        case messages.Generate():
+            scheduler.add(message)
+        case messages.Abort():
+            scheduler.abort(message.request_id)
+        case messages.Features():
+            scheduler.encoder.receive(message)
+        case messages.Flush():
+            scheduler.flush()
+            channel.send(messages.Flushed())
+
+
+def _follow_parent(folder: Path) -> None:
+    """Our standard input is a pipe from the parent, which closes however that process ends."""
+    os.read(0, 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

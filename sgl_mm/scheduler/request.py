@@ -1,0 +1,99 @@
+"""A request, as the scheduler tracks it."""
+
+from collections.abc import Iterator
+
+from sgl_mm.ipc.messages import FinishReason, Generate
+from sgl_mm.multimodal.items import MultimodalDataItem, MultimodalInputs
+from sgl_mm.runner.plan import Chunk, Draw
+from sgl_mm.scheduler.radix_cache import Node, no_slots
+
+
+class Request:
+    """There is no prefill or decode phase, only counts of tokens: shared <= confirmed <= scheduled <= known.
+
+    A token is known once we have its id, scheduled once it has a slot in a step, confirmed once
+    that step has succeeded, and shared once its slot belongs to the radix cache.
+    """
+
+    def __init__(self, message: Generate, arrival: float) -> None:
+        self.id, self.sampling, self.namespace = message.request_id, message.sampling, message.namespace
+        self.arrival = arrival
+        self.token_ids: list[int] = []
+        self.cache_ids: list[int] = []
+        self.items: list[MultimodalDataItem] = []
+        self.append(message.input_ids, message.media)
+        # From this position on, logits are wanted: to score the next token if it is known, else to draw it.
+        self.logits_from = min(message.score_from or self.num_known, self.num_known) - 1
+
+        self.slots = no_slots()
+        self.node: Node | None = None  # held while the request runs
+        self.spare_slots = no_slots()  # given up, but a step in flight may still read them
+        self.pinned: list[MultimodalDataItem] = []  # in the embedding cache, until their spans are confirmed
+        self.num_confirmed = 0
+        self.cached_tokens: int | None = None  # reused at the first admission
+        self.steps_in_flight = 0
+        self.ended = False
+
+    @property
+    def num_known(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def num_scheduled(self) -> int:
+        return len(self.slots)
+
+    @property
+    def num_shared(self) -> int:
+        return self.node.depth if self.node else 0
+
+    @property
+    def num_unscheduled(self) -> int:
+        return len(self.token_ids) - len(self.slots)
+
+    @property
+    def num_generated(self) -> int:
+        return self.num_known - self.prompt_length
+
+    def append(self, input_ids: list[int], media: MultimodalInputs) -> None:
+        """Add input, whose spans count from its own start. All that came before becomes prompt."""
+        self.items += (item.shifted(self.num_known) for item in media.items)
+        self.cache_ids += media.cache_ids(input_ids)
+        self.token_ids += input_ids
+        self.prompt_length, self.logits_from = self.num_known, self.num_known - 1
+
+    def add_generated(self, token: int) -> None:
+        self.token_ids.append(token)
+        self.cache_ids.append(token)
+
+    def forget_from(self, length: int) -> None:
+        """Drop the known tokens past `length`; what follows them is drawn anew."""
+        if not 0 < length <= self.num_known or any(item.start < length < item.stop for item in self.items):
+            raise ValueError(f"can't roll back to position {length}")
+        del self.token_ids[length:], self.cache_ids[length:]
+        self.items = [item for item in self.items if item.stop <= length]
+        self.prompt_length, self.logits_from = min(self.prompt_length, length), min(self.logits_from, length - 1)
+
+    def items_between(self, start: int, stop: int) -> Iterator[MultimodalDataItem]:
+        return (item for item in self.items if item.stop > start and item.start < stop)
+
+    def chunk(self, start: int) -> Chunk:
+        """The work for the tokens that were scheduled from `start` on."""
+        stop, draw = self.num_scheduled, None
+        if stop == self.num_known and self.num_generated < self.sampling.max_new_tokens:
+            draw = Draw(self.num_generated, list(self.token_ids) if self.sampling.has_penalties else [])
+        return Chunk(
+            self.id,
+            start,
+            self.token_ids[start:stop],
+            self.slots.tobytes(),
+            [place for item in self.items_between(start, stop) for place in item.placements(start, stop)],
+            self.sampling,
+            self.token_ids[max(start, self.logits_from) + 1 : stop + 1],
+            draw,
+        )
+
+    def finish_reason(self) -> FinishReason | None:
+        if self.num_generated and self.token_ids[-1] in self.sampling.stop_token_ids:
+            return "stop"
+        all_scored = self.num_generated or self.num_confirmed == self.num_known
+        return "length" if all_scored and self.num_generated >= self.sampling.max_new_tokens else None

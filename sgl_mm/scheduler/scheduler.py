@@ -1,0 +1,196 @@
+"""Plans steps and takes their results. Several steps may be in flight; they complete in order."""
+
+import time
+from bisect import insort
+from collections import deque
+from collections.abc import Callable
+from operator import attrgetter
+
+from sgl_mm.ipc.messages import Failure, Generate, Output
+from sgl_mm.multimodal.items import MultimodalInputs
+from sgl_mm.runner.plan import Capacity, Chunk, ChunkResult, StepPlan, StepResult
+from sgl_mm.scheduler.admission import prefix_is_coming, rank
+from sgl_mm.scheduler.encoder_planner import EncoderPlanner
+from sgl_mm.scheduler.kv_manager import KVManager
+from sgl_mm.scheduler.request import Request
+from sgl_mm.server_args import MEGABYTE, ServerArgs
+
+# Slots left free for each running request when another is admitted, so that it is not retracted at once.
+GROWTH_HEADROOM = 8
+_by_arrival = attrgetter("arrival")
+
+
+class Scheduler:
+    def __init__(self, args: ServerArgs, capacity: Capacity, clock: Callable[[], float] = time.monotonic) -> None:
+        self.kv = KVManager(capacity.kv_slots, reuse_prefixes=not args.disable_radix_cache)
+        self.encoder = EncoderPlanner(
+            args.max_encoder_tokens, args.embedding_cache_mb * MEGABYTE, capacity.embedding_row_bytes
+        )
+        self.waiting: list[Request] = []  # both oldest first
+        self.running: list[Request] = []
+        self.num_retractions = 0
+        self._args, self._context_length, self._clock = args, capacity.context_length, clock
+        self._requests: dict[int, Request] = {}  # until they hold nothing
+        self._in_flight: deque[StepPlan] = deque()
+        self._outputs: list[Output] = []
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._requests or self._in_flight)
+
+    def add(self, message: Generate) -> None:
+        needed = len(message.input_ids) + message.sampling.max_new_tokens
+        if not message.input_ids or needed > self._context_length:
+            reason = f"The request needs a prompt, and at most {self._context_length} tokens in all."
+            self._outputs.append(Output(message.request_id, failure=Failure(400, reason)))
+            return
+        self._requests[message.request_id] = request = Request(message, self._clock())
+        self.waiting.append(request)
+
+    def abort(self, request_id: int) -> None:
+        if (request := self._requests.get(request_id)) and not request.ended:
+            self._end(request)
+
+    def append(self, request_id: int, input_ids: list[int], media: MultimodalInputs) -> None:
+        """Give a request more input, between its steps."""
+        request = self._between_steps(request_id)
+        if request.num_known + len(input_ids) + request.sampling.max_new_tokens > self._context_length:
+            raise ValueError("the request would outgrow the context")
+        request.append(input_ids, media)
+
+    def roll_back(self, request_id: int, length: int) -> None:
+        """Make a request continue from its first `length` tokens, between its steps."""
+        request = self._between_steps(request_id)
+        request.forget_from(length)
+        self.encoder.release(request)
+        if request.node:
+            self.kv.truncate(request, min(request.num_confirmed, request.logits_from))
+
+    def flush(self) -> None:
+        """Empty the caches of all that no request holds."""
+        self.kv.flush()
+        self.encoder.cache.flush()
+
+    def plan(self) -> StepPlan | None:
+        """The next step; None if nothing can be done before a message arrives or a step completes."""
+        chunks: list[Chunk] = []
+        if self._make_room():
+            budget = self._args.chunked_prefill_size
+            # Streams first: they need one token each, and someone is watching them.
+            for request in sorted(self.running, key=lambda request: request.num_unscheduled > 1):
+                budget -= self._schedule(request, budget, chunks)
+            self._admit(budget, chunks)
+        plan = StepPlan(chunks, *self.encoder.take_step())
+        if not (plan.chunks or plan.encode or plan.evict):
+            return None
+        self._in_flight.append(plan)
+        return plan
+
+    def complete(self, result: StepResult) -> None:
+        """Take the result of the oldest step in flight."""
+        plan = self._in_flight.popleft()
+        for digest, cause in result.failed_items.items():
+            for request in [r for r in self.running if any(item.digest == digest for item in r.pinned)]:
+                self._fail(request, f"The encoder failed: {cause}")
+        self.encoder.complete_step(plan.encode, result.failed_items)
+        for chunk, outcome in zip(plan.chunks, result.chunks, strict=True):
+            request = self._requests[chunk.request_id]
+            request.steps_in_flight -= 1
+            if request.ended:
+                self._forget_if_settled(request)
+            elif outcome.error is not None:
+                self._fail(request, f"The model failed: {outcome.error}")
+            else:
+                self._confirm(request, chunk, outcome)
+
+    def take_outputs(self) -> list[Output]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def audit_idle(self) -> None:
+        self.kv.audit_idle()
+        self.encoder.audit_idle()
+
+    def _spare_room(self) -> int:
+        """Slots left once every running request has one for each token that it knows."""
+        return self.kv.available - sum(request.num_unscheduled for request in self.running)
+
+    def _make_room(self) -> bool:
+        """Retract the youngest requests until the rest fit. False if steps in flight must end first."""
+        while self._spare_room() < 0:
+            if self._in_flight:
+                return False
+            victim = self.running.pop()
+            self.encoder.release(victim)
+            self.kv.detach(victim)
+            insort(self.waiting, victim, key=_by_arrival)
+            self.num_retractions += 1
+        return True
+
+    def _admit(self, budget: int, chunks: list[Chunk]) -> None:
+        def is_full() -> bool:
+            return budget == 0 or len(self.running) >= self._args.max_running_requests
+
+        for request, cached in [] if is_full() else rank(self.waiting, self.kv):
+            if self.kv.reuse_prefixes and prefix_is_coming(request, cached, self.running):
+                continue
+            self.kv.attach(request)
+            if request.num_unscheduled + GROWTH_HEADROOM * len(self.running) > self._spare_room():
+                self.kv.detach(request)
+                return  # smaller requests behind it would starve it
+            if request.cached_tokens is None:
+                request.cached_tokens = request.num_confirmed
+            self.waiting.remove(request)
+            insort(self.running, request, key=_by_arrival)
+            budget -= self._schedule(request, budget, chunks)
+            if is_full():
+                return
+
+    def _schedule(self, request: Request, budget: int, chunks: list[Chunk]) -> int:
+        """Add the request's next tokens to the step, and return how many."""
+        start = request.num_scheduled
+        stop = min(request.num_known, start + budget)
+        if stop > start and request.items:
+            stop = self.encoder.reach(request, stop, is_oldest=request is self.running[0])
+        if stop > start:
+            self.kv.allocate(request, stop - start)
+            request.steps_in_flight += 1
+            chunks.append(request.chunk(start))
+        return stop - start
+
+    def _confirm(self, request: Request, chunk: Chunk, outcome: ChunkResult) -> None:
+        request.num_confirmed = chunk.stop
+        request.logits_from = max(request.logits_from, chunk.stop)
+        self.encoder.unpin_consumed(request)
+        if chunk.start < request.prompt_length:  # others may be waiting for it; the reply is shared at its end
+            self.kv.share(request)
+        self.kv.free_spare(request)
+        if outcome.drawn:
+            request.add_generated(outcome.drawn.id)
+        reason = request.finish_reason()
+        if outcome.scored or outcome.drawn or reason:
+            self._outputs.append(Output(request.id, request.cached_tokens or 0, outcome.scored, outcome.drawn, reason))
+        if reason:
+            self._end(request)
+
+    def _fail(self, request: Request, message: str) -> None:
+        self._outputs.append(Output(request.id, failure=Failure(500, message)))
+        self._end(request)
+
+    def _end(self, request: Request) -> None:
+        (self.running if request.node else self.waiting).remove(request)
+        request.ended = True
+        self.encoder.release(request)
+        self._forget_if_settled(request)
+
+    def _forget_if_settled(self, request: Request) -> None:
+        if not request.steps_in_flight:
+            del self._requests[request.id]
+            if request.node:
+                self.kv.detach(request)
+
+    def _between_steps(self, request_id: int) -> Request:
+        request = self._requests[request_id]
+        if request.steps_in_flight:
+            raise ValueError("the request has a step in flight")
+        return request

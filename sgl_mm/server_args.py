@@ -1,0 +1,88 @@
+"""The server's flags. Each field is one flag, and its metadata is its help."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+MEGABYTE = 1 << 20
+
+
+def _integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}")
+        return int(text)
+
+    return integer
+
+
+def _chunk_size(text: str) -> int:
+    return 2**31 - 1 if text == "-1" else _integer(1)(text)
+
+
+def _flag(group: str, default: Any, text: str, **options: Any) -> Any:
+    if default not in (None, ()) and default is not False:
+        text += " (default: %(default)s)"
+    return field(default=default, metadata={"group": group, "help": text, **options})
+
+
+@dataclass(frozen=True)
+class ServerArgs:
+    model_path: str = _flag("model", "HuggingFaceTB/SmolVLM-256M-Instruct", "a Hugging Face name or a folder")
+    served_model_name: str | None = _flag("model", None, "the name in replies (default: the model path)")
+    chat_template: str | None = _flag("model", None, "a Jinja file to use instead of the model's own template")
+    device: str = _flag("model", "auto", "where the model runs", choices=("auto", "cpu"))
+    dtype: str = _flag(
+        "model",
+        "auto",
+        "auto and bfloat16 store 16 bits, and multiply in 16 bits where the CPU can; float32 is float32 throughout",
+        choices=("auto", "bfloat16", "float32"),
+    )
+    load_format: str = _flag("model", "auto", "dummy draws random weights", choices=("auto", "dummy"))
+    context_length: int | None = _flag(
+        "model", None, "tokens in a prompt and its reply (default: the model's limit)", type=_integer(2)
+    )
+
+    host: str = _flag("HTTP", "127.0.0.1", "the address to listen on")
+    port: int = _flag("HTTP", 30000, "the port to listen on; 0 picks a free one", type=_integer(0, 65535))
+    api_key: str | None = _flag("HTTP", None, "require this bearer token on every route but /health")
+    max_body_mb: int = _flag("HTTP", 128, "the largest request body", type=_integer(1))
+
+    max_running_requests: int = _flag("scheduling", 64, "requests that are computed at once", type=_integer(1))
+    max_queued_requests: int = _flag("scheduling", 1024, "requests that may wait beyond those", type=_integer(0))
+    chunked_prefill_size: int = _flag("scheduling", 512, "tokens in a step; -1 for no limit", type=_chunk_size)
+    max_encoder_tokens: int = _flag(
+        "scheduling", 1024, "encoder positions, such as image patches, in a step", type=_integer(1)
+    )
+
+    max_total_tokens: int | None = _flag(
+        "caches",
+        None,
+        "tokens in the KV pool (default: 32768 or one context if that is more, in at most half the free memory)",
+        type=_integer(2),
+    )
+    disable_radix_cache: bool = _flag("caches", False, "reuse no prefixes", action="store_true")
+    embedding_cache_mb: int = _flag("caches", 256, "for encoders' outputs", type=_integer(0))
+    preprocess_cache_mb: int = _flag("caches", 256, "for preprocessed media", type=_integer(0))
+
+    allowed_media_hosts: Sequence[str] = _flag(
+        "media", (), "hosts that media URLs may name although their addresses are not public", nargs="+", metavar="HOST"
+    )
+    allowed_local_media_path: str | None = _flag("media", None, "the folder that file URLs and paths may lead into")
+    max_media_mb: int = _flag("media", 128, "the most that one request may fetch or read", type=_integer(1))
+    max_media_per_request: int = _flag("media", 256, "media in one request", type=_integer(0))
+    max_image_pixels: int = _flag("media", 128_000_000, "the largest image", type=_integer(1))
+    media_fetch_timeout: int = _flag("media", 30, "seconds to fetch one URL", type=_integer(1))
+
+    @classmethod
+    def parse(cls, argv: Sequence[str] | None = None) -> "ServerArgs":
+        parser = argparse.ArgumentParser("python -m sgl_mm.launch_server", allow_abbrev=False)
+        groups: dict[str, Any] = {}
+        for flag in fields(cls):
+            options = dict(flag.metadata)
+            group = options.pop("group")
+            if group not in groups:
+                groups[group] = parser.add_argument_group(group)
+            groups[group].add_argument("--" + flag.name.replace("_", "-"), default=flag.default, **options)
+        return cls(**vars(parser.parse_args(argv)))

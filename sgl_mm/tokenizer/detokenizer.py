@@ -1,0 +1,53 @@
+"""Turns a reply's tokens into text as they come, with no half characters and no part of a stop string."""
+
+from collections.abc import Sequence
+
+from sgl_mm.tokenizer.vocabulary import Vocabulary
+
+_BROKEN = "\ufffd"
+_CONTEXT_TOKENS = 4  # a token's text can depend on those before it, as a leading space does
+
+
+class Detokenizer:
+    def __init__(self, vocabulary: Vocabulary, before: Sequence[int], *, skip_special_tokens: bool) -> None:
+        self._vocabulary, self._skip = vocabulary, skip_special_tokens
+        self._window = list(before[-_CONTEXT_TOKENS:])
+        self._given = len(self._decode(self._window).rstrip(_BROKEN))  # characters of the window's text
+
+    def add(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window)
+        # A broken character at the end may yet be completed.
+        settled = len(text.rstrip(_BROKEN))
+        new, self._given = text[self._given : settled], max(self._given, settled)
+        if settled == len(text) and len(self._window) > 2 * _CONTEXT_TOKENS:
+            shorter = self._decode(self._window[-_CONTEXT_TOKENS:])
+            if shorter and _BROKEN not in shorter:
+                self._window, self._given = self._window[-_CONTEXT_TOKENS:], len(shorter)
+        return new
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._vocabulary.decode(ids, skip_special_tokens=self._skip)
+
+
+class StopStrings:
+    """Holds back text for as long as it could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str], *, keep_stop: bool) -> None:
+        self._stops, self._keep_stop = [stop for stop in stops if stop], keep_stop
+        self.held = ""
+        self.stopped = False
+
+    def add(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text = self.held + text
+        # The first to be completed wins, so the result doesn't depend on how tokens cut the text.
+        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            end, start = min(found)
+            self.held, self.stopped = "", True
+            return text[: end if self._keep_stop else start]
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        cut = next(starts, len(text))
+        self.held = text[cut:]
+        return text[:cut]

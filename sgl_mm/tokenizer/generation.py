@@ -1,0 +1,95 @@
+"""The replies to one HTTP request, as a stream of text."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+
+from sgl_mm.errors import RequestError
+from sgl_mm.ipc.messages import FinishReason, Output
+from sgl_mm.runner.plan import Token
+from sgl_mm.sampling_params import SamplingParams
+from sgl_mm.tokenizer.detokenizer import Detokenizer, StopStrings
+from sgl_mm.tokenizer.prompt import Prompt
+from sgl_mm.tokenizer.scheduler_client import SchedulerClient
+from sgl_mm.tokenizer.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    stop: Sequence[str] = ()
+    keep_stop: bool = False
+    skip_special_tokens: bool = True
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What was added to one choice."""
+
+    choice: "Choice"
+    text: str
+    tokens: list[Token]
+    is_first: bool
+
+
+class Choice:
+    """One reply so far."""
+
+    def __init__(
+        self, index: int, prompt: Prompt, sampling: SamplingParams, options: TextOptions, vocabulary: Vocabulary
+    ) -> None:
+        self.index, self.prompt, self.sampling = index, prompt, sampling
+        self.text = ""
+        self.tokens: list[Token] = []
+        self.scored_prompt: list[Token] = []
+        self.cached_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self._keep_stop = options.keep_stop
+        self._detokenizer = Detokenizer(vocabulary, prompt.input_ids, skip_special_tokens=options.skip_special_tokens)
+        self._stop_strings = StopStrings(options.stop, keep_stop=options.keep_stop)
+
+    def add(self, output: Output) -> Delta | None:
+        """None while only the prompt is being scored."""
+        self.scored_prompt += output.scored
+        self.cached_tokens, self.finish_reason = output.cached_tokens, output.finish_reason
+        if not (output.token or output.finish_reason):
+            return None
+        text, tokens, is_first = "", [output.token] if output.token else [], not self.tokens
+        self.tokens += tokens
+        if output.token and (output.finish_reason != "stop" or self._keep_stop):
+            text = self._detokenizer.add(output.token.id)
+            if len(self.tokens) >= self.sampling.min_new_tokens:
+                text = self._stop_strings.add(text)
+        if self._stop_strings.stopped:
+            self.finish_reason = "stop"
+        elif self.finish_reason:
+            text += self._stop_strings.held
+        self.text += text
+        return Delta(self, text, tokens, is_first)
+
+    def whole(self) -> Delta:
+        return Delta(self, self.text, self.tokens, is_first=True)
+
+
+async def generate(
+    client: SchedulerClient, choices: Sequence[Choice], *, score_prompt: bool
+) -> AsyncGenerator[Delta, None]:
+    """Closing the iterator aborts what has not finished."""
+    outputs: asyncio.Queue[Output] = asyncio.Queue()
+    unfinished: dict[int, Choice] = {}
+    try:
+        for choice in choices:
+            unfinished[client.submit(choice.prompt, choice.sampling, 1 if score_prompt else None, outputs)] = choice
+        while unfinished:
+            output = await outputs.get()
+            if output.request_id not in unfinished:  # it ran on past a stop string
+                continue
+            if output.failure:
+                raise RequestError(output.failure.message, status=output.failure.status)
+            if delta := unfinished[output.request_id].add(output):
+                if delta.choice.finish_reason:
+                    del unfinished[output.request_id]
+                    client.abort(output.request_id)
+                yield delta
+    finally:
+        for request_id in unfinished:
+            client.abort(request_id)

@@ -1,0 +1,69 @@
+"""Everything that the routes need, put together once at start."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sgl_mm.checkpoint import Checkpoint
+from sgl_mm.configs import GenerationConfig
+from sgl_mm.errors import RequestError
+from sgl_mm.models.registry import family_of
+from sgl_mm.multimodal.items import Modality
+from sgl_mm.server_args import ServerArgs
+from sgl_mm.tokenizer.chat_template import ChatTemplate, read_template
+from sgl_mm.tokenizer.media_loader import MediaLoader
+from sgl_mm.tokenizer.prompt import PromptBuilder
+from sgl_mm.tokenizer.scheduler_client import SchedulerClient
+from sgl_mm.tokenizer.scheduler_process import SchedulerProcess
+from sgl_mm.tokenizer.vocabulary import Vocabulary
+
+
+class TokenizerManager:
+    def __init__(self, args: ServerArgs, checkpoint: Checkpoint, scheduler: SchedulerProcess) -> None:
+        """Reads the tokenizer while the scheduler loads the model, then waits for it."""
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would fight the model's
+        self.args = args
+        self.model_name = args.served_model_name or args.model_path
+        self.vocabulary = Vocabulary(checkpoint)
+        self.defaults = checkpoint.config(GenerationConfig, "generation_config.json")
+        self.eos_ids = self._read_eos_ids(checkpoint)
+        processor = family_of(checkpoint).processor_class()(checkpoint)
+        self.takes_images = Modality.IMAGE in processor.placeholders
+        source = read_template(checkpoint, args.chat_template)
+        eos_tokens = [self.vocabulary.decode([eos], skip_special_tokens=False) for eos in self.eos_ids]
+        template = None if source is None else ChatTemplate(source, self.vocabulary, processor, eos_tokens)
+
+        self.capacity = scheduler.wait_until_ready()
+        self.prompts = PromptBuilder(self.vocabulary, processor, template, self.capacity)
+        self.media = MediaLoader(args, processor, self.capacity.context_length)
+        self.client = SchedulerClient(scheduler.channel)
+        self._open_choices = 0
+
+    @contextmanager
+    def admit(self, choices: int) -> Iterator[None]:
+        """Counts a request's replies against the length of the queue."""
+        self.client.check_open()
+        limit = self.args.max_running_requests + self.args.max_queued_requests
+        if choices > limit:
+            raise RequestError(f"The request asks for {choices} replies, and the server holds at most {limit}.")
+        if self._open_choices + choices > limit:
+            raise RequestError("The queue is full (--max-queued-requests). Try again shortly.", status=429)
+        self._open_choices += choices
+        try:
+            yield
+        finally:
+            self._open_choices -= choices
+
+    async def flush_caches(self) -> None:
+        await self.client.flush()
+        self.media.cache.flush()
+
+    def _read_eos_ids(self, checkpoint: Checkpoint) -> frozenset[int]:
+        """The generation config's, else the model config's; and the tokenizer's."""
+        given = self.defaults.eos_token_id
+        if given is None:
+            given = checkpoint.json("config.json").get("eos_token_id")
+        ids: list[int | None] = [*given] if isinstance(given, list) else [given]
+        if token := self.vocabulary.named_tokens.get("eos_token"):
+            ids.append(self.vocabulary.tokenizer.token_to_id(token))
+        return frozenset(token_id for token_id in ids if token_id is not None)
