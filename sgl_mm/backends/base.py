@@ -5,10 +5,10 @@ what flows between two ops of a block has the backend's `dtype`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,8 +40,7 @@ class KVCache:
     values: Tensor
 
 
-@dataclass(frozen=True)
-class PagedLayout:
+class PagedLayout(NamedTuple):
     """Where a step's sequences lie in the pool. All tensors are int32."""
 
     query_bounds: Tensor  # sequence i has the rows query_bounds[i]:query_bounds[i + 1]
@@ -60,6 +59,17 @@ class Backend(ABC):
     def stored(self, weight: Tensor) -> Tensor:
         """A weight in the narrowest type allowed. bfloat16 widens exactly, so it may always stay."""
         return weight if weight.dtype == torch.bfloat16 else weight.to(self.storage_dtype)
+
+    def allocate_kv(self, slots: int, kv_heads: int, head_dim: int) -> KVCache:
+        """Left unwritten, so that the system backs only the slots that get used."""
+        return KVCache(*torch.empty(2, slots, kv_heads, head_dim, dtype=self.storage_dtype))
+
+    def run_repeated(self, key: Hashable, step: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        """Run a small step that calls backend ops only. A backend may record it, and replay it for the same key.
+
+        `inputs` are all the tensors that differ between such steps. The result lasts until the next one.
+        """
+        return step()
 
     @abstractmethod
     def pack_linear(self, spec: LinearSpec) -> Any:

@@ -56,6 +56,11 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
         raise RequestError(f"the image is damaged or cut off: {error}") from None
 
 
+def channels_first(image: Image.Image) -> np.ndarray:
+    """uint8, [3, height, width]."""
+    return np.stack([np.asarray(band) for band in image.split()])
+
+
 def _turn_upright(image: Image.Image) -> Image.Transpose | None:
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))

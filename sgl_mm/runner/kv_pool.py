@@ -1,8 +1,7 @@
-"""The memory behind KV slots. Which slot holds what is the scheduler's business."""
+"""Sizes the KV pool. Which slot holds what is the scheduler's business."""
 
 import torch
 
-from sgl_mm.backends.base import KVCache
 from sgl_mm.errors import StartupError
 from sgl_mm.host import available_memory
 from sgl_mm.models.base import DecoderShape
@@ -23,9 +22,3 @@ def choose_slots(asked: int | None, context_length: int, bytes_per_slot: int) ->
             f"There is memory for the keys and values of only {fitting} tokens; lower --max-total-tokens."
         )
     return slots
-
-
-def allocate_kv_pool(shape: DecoderShape, slots: int, dtype: torch.dtype) -> list[KVCache]:
-    """Left unwritten, so that the system backs only the slots that get used."""
-    pool = torch.empty(shape.layers, 2, slots, shape.kv_heads, shape.head_dim, dtype=dtype)
-    return [KVCache(keys, values) for keys, values in pool]

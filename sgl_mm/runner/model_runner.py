@@ -4,6 +4,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,13 +19,15 @@ from sgl_mm.models.base import Model
 from sgl_mm.multimodal.embed import FeatureFunction, encode_items, general_mm_embed_routine
 from sgl_mm.multimodal.items import Modality, MultimodalDataItem
 from sgl_mm.runner.forward_batch import ForwardBatch
-from sgl_mm.runner.kv_pool import allocate_kv_pool, choose_slots, slot_bytes
+from sgl_mm.runner.kv_pool import choose_slots, slot_bytes
 from sgl_mm.runner.loader import load_model
 from sgl_mm.runner.plan import Capacity, Chunk, ChunkResult, StepPlan, StepResult
 from sgl_mm.runner.sampler import sample
 from sgl_mm.server_args import ServerArgs
 
 logger = logging.getLogger(__name__)
+# Steps with one token a request recur all the time. Up to this size, Python is a large share of their cost.
+MAX_REPEATED_BATCH = 64
 
 
 class ModelRunner:
@@ -37,7 +40,8 @@ class ModelRunner:
         self.model = model
         self.capacity = Capacity(slots, min(context_length, slots), shape.vocab_size, shape.width * 4)
         self.embedding_cache: dict[bytes, Tensor] = {}
-        self._kv_pool = allocate_kv_pool(shape, slots, backend.storage_dtype)
+        self._kv_pool = [backend.allocate_kv(slots, shape.kv_heads, shape.head_dim) for _ in range(shape.layers)]
+        self._backend = backend
         self._results: deque[StepResult] = deque()
 
     @classmethod
@@ -93,7 +97,13 @@ class ModelRunner:
             self.embedding_cache,
         )
         context = AttentionContext(decoder.rotary(batch.positions), batch.layout, self._kv_pool)
-        return StepResult(sample(decoder(embeddings, context, batch.logit_rows), chunks), failures)
+        forward = partial(decoder, embeddings, context, batch.logit_rows)
+        if len(embeddings) == len(chunks) == len(batch.logit_rows) <= MAX_REPEATED_BATCH:
+            inputs = (embeddings, context.cos_sin, *batch.layout, batch.logit_rows)
+            logits = self._backend.run_repeated((decoder, len(chunks)), forward, inputs)
+        else:
+            logits = forward()
+        return StepResult(sample(logits, chunks), failures)
 
     def _feature_functions(self) -> dict[Modality, FeatureFunction]:
         return {

@@ -15,12 +15,14 @@ _AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 # Best first, each with the CPU flags that it needs.
 ISA_FLAGS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx2": _AVX2, "portable": ()}
 
-# A letter per argument: pointer, integer or float.
-_SIGNATURES = {
+# Of kernels/api.h, with a letter per argument: pointer, integer or float.
+SIGNATURES = {
     "linear": "ppiipip",
-    "attention": "piippiippppiiiiif",
+    "attention": "piippiiippppiiiiif",
     "norm": "ppppiiif",
-    "rotary_kv_write": "pipipppipiiii",
+    "rotary_kv_write": "pipipppiiipiiii",
+    "take_rows": "ppiip",
+    "replay": "pi",
 }
 _C_TYPES = {"p": c_void_p, "i": c_int64, "f": c_float}
 
@@ -56,7 +58,7 @@ def usable_isas() -> list[str]:
 def load_library(isa: str) -> ctypes.CDLL:
     # torch is imported by now, so the library's libgomp resolves to torch's and they share one thread pool.
     library = ctypes.CDLL(_path(isa))
-    for name, signature in _SIGNATURES.items():
+    for name, signature in SIGNATURES.items():
         function = getattr(library, name)
         function.argtypes, function.restype = [_C_TYPES[letter] for letter in signature], None
     return library

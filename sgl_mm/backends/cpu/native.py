@@ -1,7 +1,7 @@
 """The ops on our own kernels. Shapes and types are checked here, since the kernels trust their pointers."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.nn import functional
 from sgl_mm.backends.base import Activation, KVCache, LinearSpec, PagedLayout
 from sgl_mm.backends.cpu.library import Weight, load_library
 from sgl_mm.backends.cpu.memory import WeightArena
+from sgl_mm.backends.cpu.tape import BufferPool, Recorder, Tape
 from sgl_mm.backends.reference import ReferenceBackend
 
 ACTIVATION_CODES = (Activation.NONE, Activation.SILU, Activation.GELU, Activation.GELU_TANH, Activation.RELU)
@@ -31,9 +32,39 @@ class NativeBackend(ReferenceBackend):
         if dtype == bfloat16 and (isa != "avx512_bf16" or storage_dtype != bfloat16):
             raise ValueError("bfloat16 arithmetic needs the avx512_bf16 kernels and bfloat16 storage")
         self.name = f"native {isa} kernels"
-        self._kernels = load_library(isa)
+        self._kernels: Any = load_library(isa)
         self._arena = WeightArena()
         self._is_bf16 = dtype == bfloat16
+        self._empty: Callable[..., Tensor] = torch.empty
+        self._pool = BufferPool()
+        self._tapes: dict[Hashable, Tape | None] = {}
+
+    def allocate_kv(self, slots: int, kv_heads: int, head_dim: int) -> KVCache:
+        # A thread reads one head at a time, so keep each head's slots together.
+        return KVCache(*torch.empty(2, kv_heads, slots, head_dim, dtype=self.storage_dtype).transpose(1, 2))
+
+    def run_repeated(self, key: Hashable, step: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        if key in self._tapes:
+            tape = self._tapes[key]
+            return tape.replay(self._kernels, inputs) if tape else step()
+        kernels, recorder = self._kernels, Recorder(self._kernels, inputs)
+        self._kernels, self._empty = recorder, self._pool.empty
+        try:
+            output = step()
+        finally:
+            self._kernels, self._empty = kernels, torch.empty
+        self._tapes[key] = recorder.tape(output) if recorder.is_complete else None
+        return output
+
+    def _note_torch_op(self) -> None:
+        if isinstance(self._kernels, Recorder):
+            self._kernels.is_complete = False
+
+    def _dense(self, x: Tensor, dtype: torch.dtype, padding: int = 0) -> Tensor:
+        if x.dtype == dtype and x.is_contiguous() and not padding:
+            return x
+        self._note_torch_op()
+        return (functional.pad(x, (0, padding)) if padding else x).to(dtype).contiguous()
 
     def pack_linear(self, spec: LinearSpec) -> Any:
         weight = self.stored(spec.weight)
@@ -68,10 +99,10 @@ class NativeBackend(ReferenceBackend):
         rows, inputs = x.shape
         if inputs != packed.inputs or (residual is not None and residual.shape != (rows, packed.outputs)):
             raise ValueError(f"the input or the residual does not fit a {packed.outputs}x{packed.inputs} weight")
-        x = _dense(functional.pad(x, (0, 1)) if inputs % 2 else x, self.dtype)
-        residual = None if residual is None else _dense(residual, float32)
+        x = self._dense(x, self.dtype, padding=inputs % 2)
+        residual = None if residual is None else self._dense(residual, float32)
         dtype = float32 if wide or residual is not None else self.dtype
-        out = torch.empty(rows, packed.outputs, dtype=dtype)
+        out = self._empty(rows, packed.outputs, dtype=dtype)
         self._kernels.linear(
             packed.address, x.data_ptr(), self._is_bf16, rows, out.data_ptr(), dtype == bfloat16, _address(residual)
         )
@@ -81,7 +112,7 @@ class NativeBackend(ReferenceBackend):
         rows, width = x.shape
         if weight.shape != (width,) or weight.dtype != float32:
             raise ValueError(f"a norm over {width} values needs as many float32 weights")
-        x, out = _dense(x, float32), torch.empty(rows, width, dtype=self.dtype)
+        x, out = self._dense(x, float32), self._empty(rows, width, dtype=self.dtype)
         self._kernels.norm(
             x.data_ptr(), weight.data_ptr(), _address(bias), out.data_ptr(), self._is_bf16, rows, width, eps
         )
@@ -93,12 +124,12 @@ class NativeBackend(ReferenceBackend):
         if angle_rows != rows or slots.shape != (rows,) or rotary_dim > head_dim:
             raise ValueError("each row needs a slot, and angles for no more than a head")
         heads = width // head_dim - 2 * kv_heads
-        qkv, cos_sin, slots = _dense(qkv, self.dtype), _dense(cos_sin, float32), _dense(slots, int32)
-        q = torch.empty(rows, heads, head_dim, dtype=self.dtype)
+        qkv, cos_sin, slots = self._dense(qkv, self.dtype), self._dense(cos_sin, float32), self._dense(slots, int32)
+        q = self._empty(rows, heads, head_dim, dtype=self.dtype)
         self._kernels.rotary_kv_write(
             qkv.data_ptr(), self._is_bf16, cos_sin.data_ptr(), rotary_dim, q.data_ptr(),
-            cache.keys.data_ptr(), cache.values.data_ptr(), cache.keys.dtype == bfloat16, slots.data_ptr(),
-            rows, heads, kv_heads, head_dim,
+            cache.keys.data_ptr(), cache.values.data_ptr(), *cache.keys.stride()[:2], cache.keys.dtype == bfloat16,
+            slots.data_ptr(), rows, heads, kv_heads, head_dim,
         )  # fmt: skip
         return q
 
@@ -111,8 +142,9 @@ class NativeBackend(ReferenceBackend):
         self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, biases: Sequence[Tensor] | None = None
     ) -> Tensor:
         if biases or q.shape[2] % 2:
+            self._note_torch_op()
             return super().ragged_attention(q, k, v, bounds, scale, biases)
-        bounds = _dense(bounds, int32)
+        bounds = self._dense(bounds, int32)
         return self._attention(q, k, v, bounds, bounds, None, scale)
 
     def _attention(
@@ -127,21 +159,23 @@ class NativeBackend(ReferenceBackend):
     ) -> Tensor:
         rows, heads, head_dim = q.shape
         q_strides, kv_strides = q.stride(), k.stride()
-        if not (q_strides[1:] == kv_strides[1:] == (head_dim, 1) and v.stride() == kv_strides):
-            raise ValueError("a token's heads must lie side by side, and values must be laid out like keys")
+        if not (q_strides[1:] == (head_dim, 1) and kv_strides[2] == 1 and v.stride() == kv_strides):
+            raise ValueError("a token's query heads must lie side by side, and values must be laid out like keys")
         if q.dtype != self.dtype or k.dtype != v.dtype or k.dtype not in (self.dtype, bfloat16):
             raise ValueError(f"attention in {self.dtype} can't take {q.dtype}, {k.dtype} and {v.dtype}")
-        out = torch.empty(rows, heads * head_dim, dtype=self.dtype)
+        out = self._empty(rows, heads * head_dim, dtype=self.dtype)
         self._kernels.attention(
-            q.data_ptr(), q_strides[0], self._is_bf16, k.data_ptr(), v.data_ptr(), kv_strides[0], k.dtype == bfloat16,
-            out.data_ptr(), query_bounds.data_ptr(), key_bounds.data_ptr(), _address(slots),
+            q.data_ptr(), q_strides[0], self._is_bf16, k.data_ptr(), v.data_ptr(), *kv_strides[:2],
+            k.dtype == bfloat16, out.data_ptr(), query_bounds.data_ptr(), key_bounds.data_ptr(), _address(slots),
             query_bounds.shape[0] - 1, heads, k.shape[1], head_dim, slots is not None, scale,
         )  # fmt: skip
         return out
 
-
-def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype and x.is_contiguous() else x.to(dtype).contiguous()
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        x, rows = self._dense(x, x.dtype), self._dense(rows, int32)
+        out = self._empty(rows.shape[0], x.shape[1], dtype=x.dtype)
+        self._kernels.take_rows(x.data_ptr(), rows.data_ptr(), rows.shape[0], x.shape[1] * x.itemsize, out.data_ptr())
+        return out
 
 
 def _address(x: Tensor | None) -> int | None:

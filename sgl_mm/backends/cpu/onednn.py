@@ -66,10 +66,12 @@ class HybridBackend(NativeBackend):
 
     def linear(self, x: Tensor, packed: Any, residual: Tensor | None = None, *, wide: bool = False) -> Tensor:
         if len(x) >= _LARGE_BATCH_ROWS:
+            self._note_torch_op()
             return self._large.linear(x, packed.large, residual, wide=wide)
         return super().linear(x, packed.small, residual, wide=wide)
 
     def ragged_attention(
         self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, biases: Sequence[Tensor] | None = None
     ) -> Tensor:
+        self._note_torch_op()
         return self._large.ragged_attention(q, k, v, bounds, scale, biases)

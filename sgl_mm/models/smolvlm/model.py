@@ -28,15 +28,16 @@ class SmolVLMModel(Model):
         vision, text = config.vision_config, config.text_config
         self.block = config.scale_factor
         self.blocks_per_side = image.max_image_size.longest_edge // vision.patch_size // self.block
-        self.pixel_scale = image.rescale_factor / torch.tensor(image.image_std)
-        self.pixel_shift = -torch.tensor(image.image_mean) / torch.tensor(image.image_std)
+        mean, std = torch.tensor([image.image_mean, image.image_std])[..., None, None]
+        self.pixel_scale = image.rescale_factor / std
+        self.pixel_shift = -mean / std
         self.tower = SiglipTower(backend, vision)
         self.connector = Linear(backend, vision.hidden_size * self.block**2, text.hidden_size)
         self.decoder = LlamaDecoder(backend, text, tied=config.tie_word_embeddings)
         self.skipped_weights = ("lm_head.weight",) * config.tie_word_embeddings
 
     def get_image_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
-        tiles = [torch.addcmul(self.pixel_shift, torch.tensor(item.feature), self.pixel_scale) for item in items]
+        tiles = [torch.tensor(item.feature).float().mul_(self.pixel_scale).add_(self.pixel_shift) for item in items]
         patches = self.tower(tiles)
         # Pixel shuffle: each square block of patches becomes one token.
         side, block = self.blocks_per_side, self.block

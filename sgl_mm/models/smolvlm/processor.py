@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-import numpy as np
 from PIL import Image
 
 from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import RequestError
+from sgl_mm.media.image import channels_first
 from sgl_mm.models.smolvlm.config import Size, SmolVLMConfig, read_image_config
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.multimodal.processor import Piece, ProcessedMedium, Processor
@@ -66,7 +66,7 @@ class SmolVLMProcessor(Processor):
                     markup += "\n"
                 markup += "\n"
         tiles.append(image.resize((tile, tile), resample))
-        pieces = tuple(Piece.of(np.asarray(pixels), self._tokens, self._patches) for pixels in tiles)
+        pieces = tuple(Piece.of(channels_first(pixels), self._tokens, self._patches) for pixels in tiles)
         return ProcessedMedium(Modality.IMAGE, markup + BOUNDARY + OVERVIEW + IMAGE + BOUNDARY, pieces)
 
 

@@ -24,7 +24,7 @@ class SiglipEmbeddings(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         size = self.patch_size
-        patches = pixels.unfold(0, size, size).unfold(1, size, size)  # [rows, columns, 3, size, size]
+        patches = pixels.unfold(1, size, size).unfold(2, size, size).movedim(0, 2)  # [rows, columns, 3, size, size]
         rows, columns = patches.shape[:2]
         positions = self._buckets(rows)[:, None] * self.side + self._buckets(columns)
         return self.patch_embedding(patches.reshape(rows * columns, -1), self.position_embedding(positions.flatten()))
@@ -60,7 +60,7 @@ class SiglipTower(nn.Module):
         self.post_layernorm = LayerNorm(backend, config.hidden_size, config.layer_norm_eps)
 
     def forward(self, images: Sequence[Tensor]) -> Tensor:
-        """From normalised [height, width, 3] images to a row per patch, the images end to end."""
+        """From normalised [3, height, width] images to a row per patch, the images end to end."""
         sequences = [self.embeddings(image) for image in images]
         bounds = torch.tensor([0, *accumulate(map(len, sequences))], dtype=torch.int32)
         x = torch.cat(sequences)

@@ -5,6 +5,7 @@
 // start at fixed positions: a query's result is the same however its sequence was cut into chunks.
 #include <omp.h>
 
+#include "api.h"
 #include "functions.h"
 #include "product.h"
 
@@ -12,14 +13,15 @@ namespace {
 
 constexpr int kKeyBlock = 96;
 constexpr int kTileQueries = kMaxVectors * kLanes;
-constexpr int kMaxTiles = 4;  // that share one gathering of a key block
+constexpr int kMaxTiles = 16;  // that share one gathering of a key block
+constexpr int kFetchAhead = 32;  // rows
 constexpr float kMasked = -1e30f;
 
 struct Problem {
   const void *q, *k, *v;
   void* out;
   const int32_t *query_bounds, *key_bounds, *slots;
-  int64_t q_stride, kv_stride, heads, kv_heads, dim;
+  int64_t q_stride, kv_stride, kv_head_stride, heads, kv_heads, dim;
   bool causal;
   float scale;
 };
@@ -33,7 +35,7 @@ struct Task {
 struct Tile {
   Words* queries;  // [dim in words][vectors]
   Floats* sums;    // [dim][vectors]
-  Floats peak[kMaxVectors], total[kMaxVectors], last_key[kMaxVectors];
+  Floats peak[kMaxVectors], total[kMaxVectors], last_key[kMaxVectors];  // the peak is scaled, for base 2
   int64_t rows, seen_by_all, seen_by_any;  // the last two count keys
 };
 
@@ -47,13 +49,15 @@ struct Block {
 template <class T, class Stored>
 void gather(const Problem& p, const Task& task, const Block& block, int64_t num_keys) {
   const int64_t first = p.key_bounds[task.sequence] + block.start, dim = p.dim;
-  const Stored *k = static_cast<const Stored*>(p.k), *v = static_cast<const Stored*>(p.v);
-  auto offset = [&](int64_t i) { return (p.slots ? p.slots[first + i] : first + i) * p.kv_stride + task.kv_head * dim; };
+  const Stored* k = static_cast<const Stored*>(p.k) + task.kv_head * p.kv_head_stride;
+  const Stored* v = static_cast<const Stored*>(p.v) + task.kv_head * p.kv_head_stride;
+  auto offset = [&](int64_t i) { return (p.slots ? p.slots[first + i] : first + i) * p.kv_stride; };
+  auto fetch = [&](int64_t i) {
+    if (block.start + i < num_keys) prefetch(k + offset(i), dim * sizeof *k), prefetch(v + offset(i), dim * sizeof *v);
+  };
+  for (int64_t i = 0; i < kFetchAhead && block.start == 0; ++i) fetch(i);
   for (int64_t i = 0; i < block.count; ++i) {
-    constexpr int kAhead = 16;
-    if (block.start + i + kAhead < num_keys)
-      for (int64_t d = 0, at = offset(i + kAhead); d < dim; d += kCacheLine / sizeof(Stored))
-        __builtin_prefetch(k + at + d), __builtin_prefetch(v + at + d);
+    fetch(i + kFetchAhead);
     const int64_t at = offset(i);
     Word* values = block.values + i / kPerWord<T> * block.stride;
     T* keys = reinterpret_cast<T*>(block.keys + i * block.stride / kPerWord<T>);
@@ -68,9 +72,8 @@ void gather(const Problem& p, const Task& task, const Block& block, int64_t num_
 
 template <class T, int Vectors>
 void attend(const Problem& p, Tile& tile, const Block& block, Floats* scores) {
-  constexpr int kDegree = kPerWord<T> == 1 ? 6 : 4;
   const int64_t keys = std::min(block.count, tile.seen_by_any - block.start), steps = ceil_div(keys, kPerWord<T>);
-  multiply<T, T, Vectors>({block.keys, block.stride / kPerWord<T>, 1, tile.queries, scores, p.dim / kPerWord<T>, false}, keys);
+  multiply<T, T, Vectors>({block.keys, block.stride / kPerWord<T>, 1, tile.queries, scores, p.dim / kPerWord<T>}, keys);
 
   for (int64_t key = std::max<int64_t>(0, tile.seen_by_all - block.start); key < steps * kPerWord<T>; ++key)
     UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -78,13 +81,14 @@ void attend(const Problem& p, Tile& tile, const Block& block, Floats* scores) {
       score = splat(block.start + key) > tile.last_key[v] ? splat(kMasked) : score;
     }
 
-  const float factor = p.scale * kLog2e;
+  const Floats factor = splat(p.scale * kLog2e);
   Floats peak[Vectors], decay[Vectors], total[Vectors];
-  UNROLL for (int v = 0; v < Vectors; ++v) peak[v] = tile.peak[v];
+  UNROLL for (int v = 0; v < Vectors; ++v) peak[v] = splat(kMasked);
   for (int64_t key = 0; key < keys; ++key)
     UNROLL for (int v = 0; v < Vectors; ++v) peak[v] = max(peak[v], scores[key * Vectors + v]);
   UNROLL for (int v = 0; v < Vectors; ++v) {
-    decay[v] = exp2((tile.peak[v] - peak[v]) * factor);
+    peak[v] = max(tile.peak[v], peak[v] * factor);
+    decay[v] = exp2(tile.peak[v] - peak[v]);
     total[v] = tile.total[v] * decay[v];
     tile.peak[v] = peak[v];
   }
@@ -95,7 +99,7 @@ void attend(const Problem& p, Tile& tile, const Block& block, Floats* scores) {
     UNROLL for (int v = 0; v < Vectors; ++v) {
       Floats weight[kPerWord<T>];
       UNROLL for (int i = 0; i < kPerWord<T>; ++i) {
-        weight[i] = exp2<kDegree>((scores[(step * kPerWord<T> + i) * Vectors + v] - peak[v]) * factor);
+        weight[i] = exp2_for<T>(fma(scores[(step * kPerWord<T> + i) * Vectors + v], factor, -peak[v]));
         total[v] += weight[i];
       }
       if constexpr (kPerWord<T> == 1) weights[step * Vectors + v] = (Words)weight[0];
@@ -103,14 +107,12 @@ void attend(const Problem& p, Tile& tile, const Block& block, Floats* scores) {
     }
   UNROLL for (int v = 0; v < Vectors; ++v) tile.total[v] = total[v];
 
-  if (block.start > 0)
-    for (int64_t d = 0; d < p.dim; ++d)
-      UNROLL for (int v = 0; v < Vectors; ++v) tile.sums[d * Vectors + v] *= decay[v];
-  multiply<T, T, Vectors>({block.values, 1, block.stride, weights, tile.sums, steps, block.start > 0}, p.dim);
+  multiply<T, T, Vectors>({block.values, 1, block.stride, weights, tile.sums, steps, block.start ? decay : nullptr}, p.dim);
 }
 
 template <class T, class Stored>
 void run_task(const Problem& p, const Task& task) {
+  [[maybe_unused]] const FlushDenormals guard{};
   const int64_t group = p.heads / p.kv_heads, dim = p.dim, stride = ceil_div(dim, kLanes) * kLanes;
   const int64_t first_token = p.query_bounds[task.sequence], tokens = p.query_bounds[task.sequence + 1] - first_token;
   const int64_t num_keys = p.key_bounds[task.sequence + 1] - p.key_bounds[task.sequence];
@@ -137,6 +139,8 @@ void run_task(const Problem& p, const Task& task) {
     std::fill_n(tile.queries, dim / kPerWord<T> * vectors, Words{});
     for (int v = 0; v < vectors; ++v) tile.peak[v] = splat(kMasked), tile.total[v] = tile.last_key[v] = Floats{};
     for (int64_t row = 0; row < tile.rows; ++row) {
+      if (first + row + kFetchAhead < tokens * group)
+        prefetch(static_cast<const T*>(p.q) + offset(first + row + kFetchAhead, p.q_stride), dim * sizeof(T));
       const Word* query = reinterpret_cast<const Word*>(static_cast<const T*>(p.q) + offset(first + row, p.q_stride));
       Word* column = reinterpret_cast<Word*>(tile.queries) + row;
       for (int64_t word = 0; word < dim / kPerWord<T>; ++word) column[word * vectors * kLanes] = query[word];
@@ -155,6 +159,8 @@ void run_task(const Problem& p, const Task& task) {
   for (int64_t t = 0; t < num_tiles; ++t) {
     Tile& tile = tiles[t];
     const int64_t vectors = ceil_div(tile.rows, kLanes);
+    auto out = [&](int64_t row) { return static_cast<T*>(p.out) + offset(task.first_row + t * kTileQueries + row, p.heads * dim); };
+    for (int64_t row = 0; row < tile.rows; ++row) prefetch(out(row), dim * sizeof(T));
     for (int v = 0; v < vectors; ++v) {
       const Floats inverse = 1.f / tile.total[v];
       for (int64_t d = 0; d < dim; ++d) tile.sums[d * vectors + v] *= inverse;
@@ -163,7 +169,7 @@ void run_task(const Problem& p, const Task& task) {
     for (int64_t row = 0; row < tile.rows; ++row) {
       const float* column = reinterpret_cast<const float*>(tile.sums) + row;
       for (int64_t d = 0; d < dim; ++d) result[d] = column[d * vectors * kLanes];
-      convert(result, static_cast<T*>(p.out) + offset(task.first_row + t * kTileQueries + row, p.heads * dim), dim);
+      convert(result, out(row), dim);
     }
   }
 }
@@ -184,14 +190,12 @@ std::vector<Task> split_into_tasks(const Problem& p, int64_t sequences) {
 
 }  // namespace
 
-// Sequence i has the queries query_bounds[i]..[i + 1], and the keys key_bounds[i]..[i + 1], which
-// index `slots` if that is given. Causal queries line up with the end of their keys.
-// With bf16 queries, the keys and values are bf16 too, and `dim` is even.
-EXPORT void attention(const void* q, int64_t q_stride, int64_t q_is_bf16, const void* k, const void* v,
-                      int64_t kv_stride, int64_t kv_is_bf16, void* out, const int32_t* query_bounds,
-                      const int32_t* key_bounds, const int32_t* slots, int64_t sequences, int64_t heads,
-                      int64_t kv_heads, int64_t dim, int64_t causal, float scale) {
-  const Problem p{q, k, v, out, query_bounds, key_bounds, slots, q_stride, kv_stride, heads, kv_heads, dim, causal != 0, scale};
+void attention(const void* q, int64_t q_stride, int64_t q_is_bf16, const void* k, const void* v, int64_t kv_stride,
+               int64_t kv_head_stride, int64_t kv_is_bf16, void* out, const int32_t* query_bounds,
+               const int32_t* key_bounds, const int32_t* slots, int64_t sequences, int64_t heads, int64_t kv_heads,
+               int64_t dim, int64_t causal, float scale) {
+  const Problem p{q, k, v, out, query_bounds, key_bounds, slots,
+                  q_stride, kv_stride, kv_head_stride, heads, kv_heads, dim, causal != 0, scale};
   auto run = kv_is_bf16 ? run_task<float, bf16> : run_task<float, float>;
   if constexpr (kHasBf16)
     if (q_is_bf16) run = run_task<bf16, bf16>;

@@ -5,18 +5,29 @@
 
 constexpr float kLog2e = 1.4426950408889634f;
 
-// 2^x for x <= 127; exactly 1 at 0, and exactly 0 from -127 down.
-// The relative error is 2e-7 at degree 6, and 6e-5 at degree 4.
-template <int Degree = 6>
+// 2^x for x <= 127, within 2e-7 of the value; exactly 1 at 0, and exactly 0 from -127 down.
 INLINE Floats exp2(Floats x) {
+  constexpr int kDegree = 6;
   constexpr float kTaylor[] = {1.f,           0.6931471806f, 0.2402265070f, 0.0555041087f,
                                0.0096181291f, 0.0013333558f, 0.0001540353f};
   // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
   constexpr float kRounder = 12582912.f + 127.f;
   x = max(splat(-127.f), x);
-  Floats shifted = x + kRounder, fraction = x - (shifted - kRounder), series = splat(kTaylor[Degree]);
-  UNROLL for (int i = Degree - 1; i >= 0; --i) series = fma(series, fraction, splat(kTaylor[i]));
+  Floats shifted = x + kRounder, fraction = x - (shifted - kRounder), series = splat(kTaylor[kDegree]);
+  UNROLL for (int i = kDegree - 1; i >= 0; --i) series = fma(series, fraction, splat(kTaylor[i]));
   return series * (Floats)((Words)shifted << 23);
+}
+
+// The same, in half the instructions where the result is about to be rounded to bf16: within 1e-4.
+template <class T>
+INLINE Floats exp2_for(Floats x) {
+#ifdef __AVX512BF16__
+  if constexpr (std::is_same_v<T, bf16>) {
+    const Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    return _mm512_scalef_ps(fma(fma(fma(splat(0.0770670f), f, splat(0.2276450f)), f, splat(0.6951168f)), f, splat(1.f)), x);
+  }
+#endif
+  return exp2(x);
 }
 
 // x * sigmoid(y)

@@ -1,6 +1,7 @@
-// out = activation(x @ weight.T + bias) + residual, over weights that are packed into panels.
+// The linear layer, over weights that are packed into panels. One layout serves every batch size.
 #include <omp.h>
 
+#include "api.h"
 #include "functions.h"
 #include "product.h"
 
@@ -25,6 +26,8 @@ constexpr int kRowBlockBytes = 320 << 10;  // of x: stays in L2 while the panels
 constexpr int kMaxBlockRows = 192;
 constexpr int kStepBytes = kMaxVectors * sizeof(Words);
 
+const Floats kWhole[kMaxVectors] = {splat(1.f), splat(1.f), splat(1.f), splat(1.f)};
+
 struct Output {
   void* data;
   bool is_bf16;
@@ -39,7 +42,7 @@ void multiply_panel(const Weight& w, const A* x, int64_t rows, const Words* pane
   for (int64_t start = 0; start < steps; start += block) {
     const int64_t count = std::min(block, steps - start);
     const Words* b = panel + start * kMaxVectors;
-    Product p{reinterpret_cast<const Word*>(x) + start * kParts, w.inputs / kPerWord<A>, 1, b, sums, count, start > 0};
+    Product p{reinterpret_cast<const Word*>(x) + start * kParts, w.inputs / kPerWord<A>, 1, b, sums, count, start ? kWhole : nullptr};
     // The tiles of this block share the fetching of the next.
     p.upcoming = reinterpret_cast<const char*>(b + count * kMaxVectors);
     p.upcoming_stride = ceil_div(kStepBytes, tiles);
@@ -101,10 +104,10 @@ void run(const Weight& w, const A* x, int64_t rows, Output out) {
 
 }  // namespace
 
-EXPORT int64_t panel_width() { return kPanel; }
+int64_t panel_width() { return kPanel; }
 
-EXPORT void linear(const Weight* w, const void* x, int64_t x_is_bf16, int64_t rows, void* out, int64_t out_is_bf16,
-                   const float* residual) {
+void linear(const Weight* w, const void* x, int64_t x_is_bf16, int64_t rows, void* out, int64_t out_is_bf16,
+            const float* residual) {
   if (rows == 0) return;
   const Output output{out, out_is_bf16 != 0, residual};
   if constexpr (kHasBf16)

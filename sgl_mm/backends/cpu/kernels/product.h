@@ -19,7 +19,7 @@ struct Product {
   const Words* b;  // [steps][Vectors]
   Floats* c;       // [rows][Vectors]
   int64_t steps;
-  bool accumulate;
+  const Floats* keep = nullptr;  // [Vectors]: if given, the sums start from c times this
   // Memory that is needed next, to be fetched meanwhile at so many bytes a step.
   const char* upcoming = nullptr;
   int64_t upcoming_stride = 0;
@@ -39,7 +39,7 @@ INLINE void multiply_tile(const Product& p) {
   constexpr int kParts = kPerWord<B> / kPerWord<A>;
   Floats sums[Rows][Vectors];
   UNROLL for (int row = 0; row < Rows; ++row)
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = p.accumulate ? p.c[row * Vectors + v] : Floats{};
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = p.keep ? p.c[row * Vectors + v] * p.keep[v] : Floats{};
 
   for (int64_t step = 0; step < p.steps; ++step) {
     if constexpr (Prefetch) {

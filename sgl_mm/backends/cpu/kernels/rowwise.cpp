@@ -1,6 +1,7 @@
-// Kernels that treat each token alone: norms, and the rotary embedding with the KV write.
+// Kernels that treat each token alone: norms, the rotary embedding with the KV write, and row selection.
 #include <cmath>
 
+#include "api.h"
 #include "simd.h"
 
 namespace {
@@ -41,9 +42,8 @@ void rotate_head(const In* x, Out* out, const float* cos_sin, int64_t half, int6
 
 }  // namespace
 
-// LayerNorm with a bias, RMSNorm without.
-EXPORT void norm(const float* x, const float* weight, const float* bias, void* out, int64_t out_is_bf16, int64_t rows,
-                 int64_t width, float eps) {
+void norm(const float* x, const float* weight, const float* bias, void* out, int64_t out_is_bf16, int64_t rows,
+          int64_t width, float eps) {
   with_type(out_is_bf16, [&](auto type) {
 #pragma omp parallel for if (rows * width >= kParallelValues)
     for (int64_t row = 0; row < rows; ++row)
@@ -51,10 +51,9 @@ EXPORT void norm(const float* x, const float* weight, const float* bias, void* o
   });
 }
 
-// A row of `qkv` is the query heads, then the key heads, then the value heads.
-EXPORT void rotary_kv_write(const void* qkv, int64_t qkv_is_bf16, const float* cos_sin, int64_t rotary_dim, void* queries,
-                            void* keys, void* values, int64_t kv_is_bf16, const int32_t* slots, int64_t tokens,
-                            int64_t heads, int64_t kv_heads, int64_t dim) {
+void rotary_kv_write(const void* qkv, int64_t qkv_is_bf16, const float* cos_sin, int64_t rotary_dim, void* queries,
+                     void* keys, void* values, int64_t kv_stride, int64_t kv_head_stride, int64_t kv_is_bf16,
+                     const int32_t* slots, int64_t tokens, int64_t heads, int64_t kv_heads, int64_t dim) {
   const int64_t q_width = heads * dim, kv_width = kv_heads * dim, width = q_width + 2 * kv_width;
   with_type(qkv_is_bf16, [&](auto type) {
     with_type(kv_is_bf16, [&](auto kv_type) {
@@ -64,13 +63,19 @@ EXPORT void rotary_kv_write(const void* qkv, int64_t qkv_is_bf16, const float* c
       for (int64_t token = 0; token < tokens; ++token) {
         const T* row = static_cast<const T*>(qkv) + token * width;
         const float* angles = cos_sin + token * rotary_dim;
-        const int64_t slot = slots[token] * kv_width;
         for (int64_t at = 0; at < q_width; at += dim)
           rotate_head(row + at, static_cast<T*>(queries) + token * q_width + at, angles, rotary_dim / 2, dim);
-        for (int64_t at = 0; at < kv_width; at += dim)
-          rotate_head(row + q_width + at, static_cast<Stored*>(keys) + slot + at, angles, rotary_dim / 2, dim);
-        convert(row + q_width + kv_width, static_cast<Stored*>(values) + slot, kv_width);
+        for (int64_t head = 0; head < kv_heads; ++head) {
+          const T* key = row + q_width + head * dim;
+          const int64_t place = slots[token] * kv_stride + head * kv_head_stride;
+          rotate_head(key, static_cast<Stored*>(keys) + place, angles, rotary_dim / 2, dim);
+          convert(key + kv_width, static_cast<Stored*>(values) + place, dim);
+        }
       }
     });
   });
+}
+
+void take_rows(const char* x, const int32_t* rows, int64_t count, int64_t row_bytes, char* out) {
+  for (int64_t i = 0; i < count; ++i) std::memcpy(out + i * row_bytes, x + rows[i] * row_bytes, row_bytes);
 }

@@ -13,7 +13,6 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
-#define EXPORT extern "C" __attribute__((visibility("default")))
 #define UNROLL _Pragma("GCC unroll 16")
 
 #if defined(__AVX512F__)
@@ -153,6 +152,19 @@ template <class From, class To>
 INLINE void convert(const From* from, To* to, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i), count - i);
 }
+
+INLINE void prefetch(const void* start, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(static_cast<const char*>(start) + at, 0, 2);
+}
+
+// While this lives, the thread takes denormal numbers for zero. Some CPUs need a hundred cycles for each.
+struct FlushDenormals {
+#ifdef __AVX2__
+  const unsigned saved = _mm_getcsr();
+  FlushDenormals() { _mm_setcsr(saved | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  ~FlushDenormals() { _mm_setcsr(saved); }
+#endif
+};
 
 // Calls `body` with a value of the type that the flag names.
 template <class Body>

@@ -1,0 +1,37 @@
+// What the library exports. library.py holds the same signatures.
+#pragma once
+
+#include <cstdint>
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+struct Weight;
+
+// The outputs in one panel of a packed weight.
+EXPORT int64_t panel_width();
+
+// out = activation(x @ weight.T + bias) + residual. With a bf16 x, the weight is bf16 too.
+EXPORT void linear(const Weight* weight, const void* x, int64_t x_is_bf16, int64_t rows, void* out, int64_t out_is_bf16,
+                   const float* residual);
+
+// Sequence i has the queries query_bounds[i]..[i + 1], and the keys key_bounds[i]..[i + 1], which
+// index `slots` if that is given. Causal queries line up with the end of their keys.
+// With bf16 queries, the keys and values are bf16 too, and `dim` is even. Strides count values.
+EXPORT void attention(const void* q, int64_t q_stride, int64_t q_is_bf16, const void* k, const void* v,
+                      int64_t kv_stride, int64_t kv_head_stride, int64_t kv_is_bf16, void* out,
+                      const int32_t* query_bounds, const int32_t* key_bounds, const int32_t* slots, int64_t sequences,
+                      int64_t heads, int64_t kv_heads, int64_t dim, int64_t causal, float scale);
+
+// LayerNorm with a bias, RMSNorm without.
+EXPORT void norm(const float* x, const float* weight, const float* bias, void* out, int64_t out_is_bf16, int64_t rows,
+                 int64_t width, float eps);
+
+// A row of `qkv` is the query heads, then the key heads, then the value heads.
+EXPORT void rotary_kv_write(const void* qkv, int64_t qkv_is_bf16, const float* cos_sin, int64_t rotary_dim, void* queries,
+                            void* keys, void* values, int64_t kv_stride, int64_t kv_head_stride, int64_t kv_is_bf16,
+                            const int32_t* slots, int64_t tokens, int64_t heads, int64_t kv_heads, int64_t dim);
+
+EXPORT void take_rows(const char* x, const int32_t* rows, int64_t count, int64_t row_bytes, char* out);
+
+// Runs recorded calls: each is its kernel's number, then a word per argument.
+EXPORT void replay(const int64_t* tape, int64_t words);

@@ -1,0 +1,33 @@
+// Runs a recorded step in one call.
+#include <utility>
+
+#include "api.h"
+#include "simd.h"
+
+namespace {
+
+template <class... Arguments, size_t... I>
+void call(void (*kernel)(Arguments...), const int64_t* words, std::index_sequence<I...>) {
+  kernel(read<Arguments>(words + I)...);
+}
+
+// Returns the word after the call's last.
+template <class... Arguments>
+const int64_t* call(void (*kernel)(Arguments...), const int64_t* words) {
+  call(kernel, words, std::index_sequence_for<Arguments...>{});
+  return words + sizeof...(Arguments);
+}
+
+}  // namespace
+
+// The numbers follow the order of SIGNATURES in library.py.
+void replay(const int64_t* tape, int64_t words) {
+  for (const int64_t* end = tape + words; tape < end;) switch (*tape++) {
+      case 0: tape = call(linear, tape); break;
+      case 1: tape = call(attention, tape); break;
+      case 2: tape = call(norm, tape); break;
+      case 3: tape = call(rotary_kv_write, tape); break;
+      case 4: tape = call(take_rows, tape); break;
+      default: std::abort();
+    }
+}
