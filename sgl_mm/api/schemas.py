@@ -29,7 +29,7 @@ class Schema(BaseModel):
             return fields
         fields = {name: value for name, value in fields.items() if value is not None}  # null means unset
         for name in fields.keys() & cls.unsupported.keys():
-            if fields[name] not in ([], {}, "", *cls.unsupported[name]):
+            if fields[name] not in ([], "", *cls.unsupported[name]):
                 raise _UnsupportedError(name)
         return fields
 
@@ -40,7 +40,7 @@ class StreamOptions(Schema):
 
 _PEERS_FIELDS = """
     allowed_token_ids bad_words custom_logit_processor ebnf grammar guided_choice guided_grammar guided_json
-    guided_regex json_schema logits_processors lora_path max_new_tokens media_io_kwargs n_predict prompt_embeds
+    guided_regex json_schema logits_processors lora_path max_new_tokens n_predict prompt_embeds
     prompt_logprobs regex sampling_params stop_regex structural_tag structured_outputs truncate_prompt_tokens
 """
 
@@ -50,6 +50,7 @@ class GenerationRequest(Schema):
         **dict.fromkeys(_PEERS_FIELDS.split(), ()),
         **dict.fromkeys(("best_of", "length_penalty", "num_beams", "repeat_penalty", "typical_p"), (1,)),
         **dict.fromkeys(("dry_multiplier", "mirostat", "no_repeat_ngram_size", "use_beam_search"), (0,)),
+        "media_io_kwargs": ({},),
         "response_format": ({"type": "text"},),
     }
 

@@ -29,9 +29,10 @@ class ForwardBatch:
         query_bounds, key_bounds = [0], [0]
         for chunk in chunks:
             placements += (place._replace(target=place.target + len(input_ids)) for place in chunk.placements)
+            first_logit = len(input_ids) + chunk.logits_from - chunk.start
+            logit_rows += range(first_logit, first_logit + chunk.num_logits)
             input_ids += chunk.input_ids
             positions += range(chunk.start, chunk.stop)
-            logit_rows += range(len(input_ids) - chunk.num_logits, len(input_ids))
             query_bounds.append(len(input_ids))
             key_bounds.append(key_bounds[-1] + chunk.stop)
         slots = [np.frombuffer(chunk.slots, np.int32) for chunk in chunks]

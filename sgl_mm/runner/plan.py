@@ -25,7 +25,7 @@ class Draw(msgspec.Struct, frozen=True):
 
 
 class Chunk(msgspec.Struct, frozen=True):
-    """Consecutive tokens of one request. Logits are taken at its last rows: one per target, then one for the draw."""
+    """Consecutive tokens of one request."""
 
     request_id: int
     start: int
@@ -33,6 +33,7 @@ class Chunk(msgspec.Struct, frozen=True):
     slots: bytes  # int32, for every position from 0 to the chunk's end
     placements: list[Placement]
     sampling: SamplingParams
+    logits_from: int  # logits are taken from this position on: one row per target, then one for the draw
     targets: list[int]  # tokens that are known already, and whose logprobs are wanted
     draw: Draw | None
 

@@ -10,7 +10,7 @@ AGEING_TOKENS_PER_SECOND = 200
 # Only the oldest requests are ranked, which bounds the cost of a step.
 RANKED_REQUESTS = 128
 # Fewer shared tokens than this are quicker to compute twice than to wait for.
-WORTH_WAITING_TOKENS = 32
+WORTH_WAITING_TOKENS = 8
 
 
 def rank(waiting: Sequence[Request], kv: KVManager) -> list[tuple[Request, int]]:
@@ -20,7 +20,7 @@ def rank(waiting: Sequence[Request], kv: KVManager) -> list[tuple[Request, int]]
 
 
 def prefix_is_coming(request: Request, cached: int, running: Sequence[Request]) -> bool:
-    """Whether a running request is about to compute a good deal more of this one's prefix."""
+    """Whether a running request is about to compute more of this one's prefix."""
     end = cached + WORTH_WAITING_TOKENS
     return end <= request.logits_from and any(
         other.num_shared < end <= other.prompt_length

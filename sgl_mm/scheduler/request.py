@@ -78,7 +78,7 @@ class Request:
 
     def chunk(self, start: int) -> Chunk:
         """The work for the tokens that were scheduled from `start` on."""
-        stop, draw = self.num_scheduled, None
+        stop, logits_from, draw = self.num_scheduled, max(start, self.logits_from), None
         if stop == self.num_known and self.num_generated < self.sampling.max_new_tokens:
             draw = Draw(self.num_generated, list(self.token_ids) if self.sampling.has_penalties else [])
         return Chunk(
@@ -88,7 +88,8 @@ class Request:
             self.slots.tobytes(),
             [place for item in self.items_between(start, stop) for place in item.placements(start, stop)],
             self.sampling,
-            self.token_ids[max(start, self.logits_from) + 1 : stop + 1],
+            logits_from,
+            self.token_ids[logits_from + 1 : stop + 1],
             draw,
         )
 

@@ -41,6 +41,7 @@ INLINE void multiply_tile(const Product& p) {
   UNROLL for (int row = 0; row < Rows; ++row)
     UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = p.keep ? p.c[row * Vectors + v] * p.keep[v] : Floats{};
 
+#pragma GCC unroll 2
   for (int64_t step = 0; step < p.steps; ++step) {
     if constexpr (Prefetch) {
       const char* ahead = p.upcoming + step * p.upcoming_stride;

@@ -1,0 +1,141 @@
+"""A model without tensors, which notices every mistake in the scheduler's accounts.
+
+A slot's "KV" is a hash of all the input up to its position, so reading a wrong slot shows at once.
+"""
+
+from array import array
+from collections import deque
+from itertools import count
+
+from sgl_mm.ipc.messages import Features, Generate
+from sgl_mm.multimodal.hashing import digest, pad_value
+from sgl_mm.multimodal.items import Modality, MultimodalDataItem, MultimodalInputs, Span
+from sgl_mm.runner.plan import Capacity, ChunkResult, StepResult, Token
+from sgl_mm.sampling_params import SamplingParams
+from sgl_mm.scheduler.scheduler import Scheduler
+from sgl_mm.server_args import ServerArgs
+
+PLACEHOLDER = 0
+ROW_BYTES = 1 << 14  # so a megabyte of embeddings is 64 rows
+
+
+def build_prompt(*parts):
+    """A part is a list of token ids, or a picture as (name, rows)."""
+    ids, items = [], []
+    for part in parts:
+        if isinstance(part, tuple):
+            key, span = digest(*part), Span(len(ids), len(ids) + part[1])
+            items.append(MultimodalDataItem(Modality.IMAGE, key, pad_value(key), (span,), cost=part[1]))
+        ids += [PLACEHOLDER] * part[1] if isinstance(part, tuple) else part
+    return ids, MultimodalInputs(tuple(items))
+
+
+def with_rows(ids, placements):
+    inputs = list(ids)
+    for key, source, target, rows in placements:
+        inputs[target : target + rows] = [(int.from_bytes(key[:6]), source + row) for row in range(rows)]
+    return inputs
+
+
+def next_token(state):
+    return 1 + state % 50
+
+
+def expected_reply(ids, media, tokens):
+    state, reply = 0, []
+    for value in with_rows(ids, [place for item in media.items for place in item.placements(0, len(ids))]):
+        state = hash((state, value))
+    for _ in range(tokens):
+        reply.append(next_token(state))
+        state = hash((state, reply[-1]))
+    return reply
+
+
+class Simulation:
+    def __init__(self, slots=1000, steps_in_flight=1, **flags):
+        self.args, self.depth, self.now = ServerArgs(**flags), steps_in_flight, 0.0
+        self.scheduler = Scheduler(self.args, Capacity(slots, slots, 51, ROW_BYTES), lambda: self.now)
+        self.kv, self.embeddings = {}, set()
+        self.plans, self.encoded, self.fetched, self.outputs = [], [], [], {}
+        self.fail_once, self.hold_features = set(), False
+        self._in_flight, self._fetches, self._ids, self._aborted = deque(), [], count(), set()
+
+    def add(self, *parts, tokens=3, **options):
+        ids, media = build_prompt(*parts)
+        return self.submit(ids, media, SamplingParams(tokens), **options)
+
+    def submit(self, ids, media, sampling, **options):
+        self.outputs[request_id := next(self._ids)] = []
+        self.now += 1e-6
+        self.scheduler.add(Generate(request_id, ids, sampling, media, **options))
+        return request_id
+
+    def abort(self, request_id):
+        self._aborted.add(request_id)
+        self.scheduler.abort(request_id)
+
+    def step(self):
+        """Returns whether anything happened."""
+        fetches, self._fetches = ([], self._fetches) if self.hold_features else (self._fetches, [])
+        for fetch in fetches:
+            if fetch.request_id not in self._aborted:
+                self.fetched += fetch.digests
+                self.scheduler.encoder.receive(Features(dict.fromkeys(fetch.digests, "pixels")))
+        if plan := self.scheduler.plan():
+            self.plans.append(plan)
+            self._in_flight.append(plan)
+        self._fetches += self.scheduler.encoder.take_fetches()
+        busy = bool(fetches or self._fetches or self._in_flight)
+        # A step runs as late as it may, so a slot that was given away too early is overwritten by then.
+        if self._in_flight and (not plan or len(self._in_flight) == self.depth):
+            self.scheduler.complete(self._run(self._in_flight.popleft()))
+        for output in self.scheduler.take_outputs():
+            self.outputs[output.request_id].append(output)
+        return busy
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.step():
+                break
+        assert self.scheduler.is_idle, "the scheduler hangs"
+        self.scheduler.audit_idle()
+
+    def reply(self, request_id):
+        return [output.token.id for output in self.outputs[request_id] if output.token]
+
+    def tokens_computed(self, request_id=None):
+        chunks = (chunk for plan in self.plans for chunk in plan.chunks)
+        return sum(len(chunk.input_ids) for chunk in chunks if request_id in (None, chunk.request_id))
+
+    def first_step(self, request_id):
+        return next(i for i, plan in enumerate(self.plans) if any(c.request_id == request_id for c in plan.chunks))
+
+    def _run(self, plan):
+        assert sum(len(chunk.input_ids) for chunk in plan.chunks) <= self.args.chunked_prefill_size
+        assert len(plan.encode) <= 1 or sum(item.cost for item in plan.encode) <= self.args.max_encoder_tokens
+        for key in plan.evict:
+            self.embeddings.remove(key)
+        failed = {item.digest: "spoiled" for item in plan.encode if item.digest in self.fail_once}
+        self.fail_once -= failed.keys()
+        for item in plan.encode:
+            assert item.feature == "pixels" and item.digest not in self.embeddings
+            self.encoded.append(item.digest)
+            self.embeddings |= {item.digest} - failed.keys()
+        return StepResult([self._run_chunk(chunk) for chunk in plan.chunks], failed)
+
+    def _run_chunk(self, chunk):
+        slots, states = array("i", chunk.slots), []
+        assert len(set(slots)) == len(slots) == chunk.stop
+        state = 0
+        for slot in slots[: chunk.start]:
+            before, state = (self.kv[slot][0] == state), self.kv[slot][1]
+            assert before, "a slot holds another sequence's KV"
+        present = [place for place in chunk.placements if place.digest in self.embeddings]
+        for slot, value in zip(slots[chunk.start :], with_rows(chunk.input_ids, present), strict=True):
+            self.kv[slot] = state, (state := hash((state, value)))
+            states.append(state)
+        if chunk.num_logits:
+            first = chunk.logits_from - chunk.start
+            assert first >= 0 and chunk.targets[: len(states) - first - 1] == chunk.input_ids[first + 1 :]
+            assert chunk.draw is None or first + chunk.num_logits == len(states)
+        return ChunkResult([Token(target) for target in chunk.targets], chunk.draw and Token(next_token(state)))

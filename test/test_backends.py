@@ -1,0 +1,219 @@
+"""Every CPU backend, on every instruction set that this machine runs, against reference.py in float32."""
+
+import shutil
+from itertools import accumulate
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import bfloat16, float32
+
+from sgl_mm.backends.base import Activation, LinearSpec, PagedLayout
+from sgl_mm.backends.cpu import select
+from sgl_mm.backends.cpu.library import ISA_FLAGS, ISA_VARIABLE, cpu_has, usable_isas
+from sgl_mm.backends.cpu.native import NativeBackend
+from sgl_mm.backends.cpu.onednn import HybridBackend, OneDnnBackend, torch_backend
+from sgl_mm.backends.reference import ReferenceBackend
+from sgl_mm.errors import StartupError
+
+ORACLE = ReferenceBackend(float32, float32)
+NATIVE = [NativeBackend(float32, storage, isa) for isa in usable_isas() for storage in (float32, bfloat16)]
+NATIVE += [NativeBackend(bfloat16, bfloat16, isa) for isa in usable_isas() if isa == "avx512_bf16"]
+OTHERS = [torch_backend(float32, float32), *(HybridBackend(b.dtype, bfloat16, usable_isas()[0]) for b in NATIVE[-1:])]
+
+
+def each(backends):
+    return pytest.mark.parametrize("backend", backends, ids=lambda b: f"{b.name}-{b.dtype}-{b.storage_dtype}")
+
+
+def randn(*shape, dtype=float32):
+    return torch.randn(*shape).to(dtype)
+
+
+def int32(values):
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def assert_close(got, expected, rounded_to):
+    tolerance = 2e-2 if rounded_to == bfloat16 else 2e-5
+    torch.testing.assert_close(got.float(), expected.float(), atol=tolerance, rtol=tolerance)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="no compiler")
+def test_the_install_built_every_kernel_that_this_cpu_runs(monkeypatch):
+    monkeypatch.delenv(ISA_VARIABLE, raising=False)
+    assert usable_isas() == [isa for isa, flags in ISA_FLAGS.items() if cpu_has(*flags)]
+
+
+@each(NATIVE + OTHERS)
+@given(
+    rows=st.sampled_from([1, 2, 3, 5, 6, 7, 13, 50, 200]),
+    inputs=st.sampled_from([1, 2, 31, 64, 258, 1100]),
+    outputs=st.sampled_from([1, 15, 16, 33, 64, 130]),
+    activation=st.sampled_from(Activation),
+    flags=st.tuples(*[st.booleans()] * 5),
+)
+def test_linear(backend, rows, inputs, outputs, activation, flags):
+    gated, has_bias, has_residual, wide, narrow_checkpoint = flags
+    width = outputs * (1 + gated)
+    weight = backend.stored((randn(width, inputs) / inputs**0.5).to(bfloat16 if narrow_checkpoint else float32))
+    spec = LinearSpec(weight, randn(width, dtype=bfloat16) if has_bias else None, activation, gated)
+    x, residual = randn(rows, inputs, dtype=backend.dtype), randn(rows, outputs) if has_residual else None
+    got = backend.linear(x, backend.pack_linear(spec), residual, wide=wide)
+    assert got.dtype == (float32 if wide or has_residual else backend.dtype)
+    assert_close(got, ORACLE.linear(x, ORACLE.pack_linear(spec), residual), backend.dtype)
+
+
+@each(NATIVE)
+@pytest.mark.parametrize("activation", Activation)
+def test_activations_hold_at_extremes(backend, activation):
+    x = torch.tensor([[-3e4, -90, -9, -1e-9, 0, 1e-9, 9, 90, 3e4, float("nan")]]).T.to(backend.dtype)
+    spec = LinearSpec(torch.ones(1, 1), activation=activation)
+    got = backend.linear(x, backend.pack_linear(spec), wide=True)
+    torch.testing.assert_close(got, ORACLE.linear(x, ORACLE.pack_linear(spec)), equal_nan=True)
+
+
+@each(NATIVE)
+def test_a_row_of_a_linear_is_the_same_in_any_batch(backend):
+    packed, x = backend.pack_linear(LinearSpec(randn(70, 700))), randn(230, 700, dtype=backend.dtype)
+    whole = backend.linear(x, packed, wide=True)
+    for rows in (1, 2, 3, 4, 5, 6, 7, 20):
+        assert torch.equal(backend.linear(x[-rows:], packed, wide=True), whole[-rows:])
+
+
+@each(NATIVE)
+@given(rows=st.sampled_from([0, 1, 90]), width=st.sampled_from([2, 15, 72, 576]), has_bias=st.booleans())
+def test_norm(backend, rows, width, has_bias):
+    arguments = randn(rows, width) * 3 + 2, randn(width), randn(width) if has_bias else None, 1e-2
+    assert_close(backend.norm(*arguments), ORACLE.norm(*arguments), backend.dtype)
+
+
+HEADS = st.sampled_from([(1, 1), (4, 4), (9, 3), (7, 1)])
+HEAD_DIMS = st.sampled_from([4, 12, 64, 72, 128])
+
+
+def filled_cache(backend, slots, kv_heads, head_dim):
+    cache = backend.allocate_kv(slots, kv_heads, head_dim)
+    cache.keys.normal_(), cache.values.normal_()
+    return cache
+
+
+@each(NATIVE)
+@given(rows=st.sampled_from([1, 70]), heads=HEADS, head_dim=HEAD_DIMS, partial=st.booleans())
+def test_rotary_kv_write(backend, rows, heads, head_dim, partial):
+    qkv = randn(rows, (heads[0] + 2 * heads[1]) * head_dim, dtype=backend.dtype)
+    cos_sin, slots = randn(rows, head_dim // (1 + partial)), torch.randperm(100)[:rows].int()
+    ours, theirs = filled_cache(backend, 100, heads[1], head_dim), ORACLE.allocate_kv(100, heads[1], head_dim)
+    theirs.keys.copy_(ours.keys), theirs.values.copy_(ours.values)
+    q = backend.rotary_kv_write(qkv, cos_sin, ours, slots)
+    assert_close(q, ORACLE.rotary_kv_write(qkv, cos_sin, theirs, slots), backend.dtype)
+    assert_close(ours.keys, theirs.keys, backend.storage_dtype)
+    assert_close(ours.values, theirs.values, backend.storage_dtype)
+
+
+@each(NATIVE)
+@given(
+    sequences=st.lists(
+        st.tuples(st.sampled_from([0, 1, 94, 95, 96, 200]), st.sampled_from([1, 2, 17, 97, 300])),
+        min_size=1,
+        max_size=3,
+    ),
+    heads=HEADS,
+    head_dim=HEAD_DIMS,
+)
+def test_paged_attention(backend, sequences, heads, head_dim):
+    query_bounds = int32(accumulate((new for _, new in sequences), initial=0))
+    key_bounds = int32(accumulate(map(sum, sequences), initial=0))
+    cache, order = filled_cache(backend, 1600, heads[1], head_dim), torch.randperm(1600).int()
+    slots, unused = order[: key_bounds[-1]], order[key_bounds[-1] :]
+    cache.keys[unused] = cache.values[unused] = torch.nan
+    q = randn(query_bounds[-1], heads[0], head_dim, dtype=backend.dtype)
+    arguments = q, cache, PagedLayout(query_bounds, key_bounds, slots, slots), head_dim**-0.5
+    assert_close(backend.paged_attention(*arguments), ORACLE.paged_attention(*arguments), backend.dtype)
+
+
+@each(NATIVE)
+def test_attention_is_the_same_however_a_sequence_is_chunked(backend):
+    cache, q = filled_cache(backend, 300, 2, 64), randn(300, 6, 64, dtype=backend.dtype) * 4
+
+    def attend(start, stop):
+        slots = int32(range(stop))
+        layout = PagedLayout(int32([0, stop - start]), int32([0, stop]), slots, slots)
+        return backend.paged_attention(q[start:stop], cache, layout, 0.125)
+
+    chunks = [attend(*bounds) for bounds in [(0, 1), (1, 95), (95, 96), (96, 97), (97, 299), (299, 300)]]
+    assert torch.equal(torch.cat(chunks), attend(0, 300))
+
+
+@each(NATIVE + OTHERS)
+@given(
+    lengths=st.lists(st.sampled_from([1, 5, 64, 97, 400]), min_size=1, max_size=3),
+    head_dim=st.sampled_from([5, 16, 72]),
+    sharpness=st.sampled_from([1, 30]),
+)
+def test_ragged_attention(backend, lengths, head_dim, sharpness):
+    q, k, v = randn(sum(lengths), 3, 2, head_dim, dtype=backend.dtype).unbind(1)
+    arguments = q, k, v, int32(accumulate(lengths, initial=0)), sharpness * head_dim**-0.5 / 8
+    assert_close(backend.ragged_attention(*arguments), ORACLE.ragged_attention(*arguments), backend.dtype)
+
+
+@each([ORACLE, *NATIVE[-1:]])
+def test_ragged_attention_takes_a_mask_or_a_bias(backend):
+    q, k, v = randn(7, 3, 2, 8, dtype=backend.dtype).unbind(1)
+    own_key_only = torch.eye(4, dtype=torch.bool), (torch.eye(3) - 1) * 1e4
+    assert_close(backend.ragged_attention(q, k, v, int32([0, 4, 7]), 1.0, own_key_only), v.flatten(1), backend.dtype)
+
+
+@each(NATIVE)
+@pytest.mark.parametrize(("width", "replayable"), [(16, True), (15, False)])
+def test_a_repeated_step_follows_its_new_inputs(backend, width, replayable):
+    packed, weight, calls = backend.pack_linear(LinearSpec(randn(width, width))), randn(width), []
+
+    def step(x, rows):
+        for _ in range(3):
+            x = backend.linear(backend.norm(x, weight, None, 1e-5), packed, x)
+        return backend.take_rows(x, rows)
+
+    for _ in range(3):
+        inputs = randn(4, width), torch.randperm(4).int()
+        got = backend.run_repeated(step, lambda inputs=inputs: calls.append(1) or step(*inputs), inputs)
+        assert torch.equal(got, step(*inputs))
+    assert len(calls) == (1 if replayable else 3)  # an odd width is padded by a torch op
+
+
+@each(NATIVE[:1])
+def test_a_wrong_shape_never_reaches_a_kernel(backend):
+    with pytest.raises(ValueError, match="8x4"):
+        backend.linear(randn(2, 6), backend.pack_linear(LinearSpec(randn(8, 4))))
+
+
+@pytest.mark.parametrize("isa", usable_isas())
+def test_the_arithmetic_follows_the_instruction_set(monkeypatch, isa):
+    monkeypatch.setenv(ISA_VARIABLE, isa)
+    auto, exact = select.create_cpu_backend("auto"), select.create_cpu_backend("float32")
+    assert f"native {isa} kernels" in auto.name
+    assert (auto.dtype, auto.storage_dtype) == (bfloat16 if isa == "avx512_bf16" else float32, bfloat16)
+    assert (exact.dtype, exact.storage_dtype) == (float32, float32)
+
+
+def test_without_kernels_torch_runs_and_the_log_says_so(monkeypatch, caplog):
+    monkeypatch.setenv(ISA_VARIABLE, "none")
+    assert not isinstance(select.create_cpu_backend("auto"), NativeBackend)
+    assert "compiler" in caplog.text
+
+
+def test_without_onednn_plain_torch_runs(monkeypatch):
+    monkeypatch.setattr(OneDnnBackend, "pack_linear", lambda *_: torch.ops.mkldnn.no_such_op)
+    assert type(torch_backend(float32, float32)) is ReferenceBackend
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv(ISA_VARIABLE, "sse9")
+    with pytest.raises(StartupError, match="avx2"):
+        usable_isas()

@@ -1,0 +1,173 @@
+"""Our models and processors against transformers' own, on small random checkpoints."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tiny_models
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+from support import LocalEngine, noise
+from torch.overrides import TorchFunctionMode
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+from sgl_mm.backends.cpu.library import ISA_VARIABLE, usable_isas
+from sgl_mm.backends.reference import ReferenceBackend
+from sgl_mm.checkpoint import Checkpoint
+from sgl_mm.errors import StartupError
+from sgl_mm.models.registry import family_of
+from sgl_mm.multimodal.items import Modality
+from sgl_mm.runner.loader import load_model
+
+REFERENCE = ReferenceBackend(torch.float32, torch.float32)
+
+
+def assert_matches(engine, prompt, model, **inputs):
+    (tokens,) = engine.tokens([prompt])
+    ids = torch.tensor([prompt.input_ids + [token.id for token in tokens[:-1]]])
+    with torch.no_grad():
+        best = model(input_ids=ids, **inputs).logits[0, -len(tokens) :].log_softmax(-1).max(-1)
+    assert [token.id for token in tokens] == best.indices.tolist()
+    assert [token.logprob for token in tokens] == pytest.approx(best.values.tolist(), abs=5e-4)
+
+
+def assert_smolvlm_matches(folder):
+    engine, images = LocalEngine(folder, dtype="float32", chunked_prefill_size=21), [noise(1), noise(2, 20, 70)]
+    pixels = Idefics3ImageProcessorPil.from_pretrained(folder)([images], return_tensors="pt")
+    model = transformers.Idefics3ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+    assert_matches(engine, engine.prompt("One:", images[0], "Two:", images[1], "?"), model, **pixels)
+
+
+@pytest.mark.parametrize("isa", [*usable_isas(), "none"])
+def test_smolvlm(smolvlm, monkeypatch, isa):
+    monkeypatch.setenv(ISA_VARIABLE, isa)
+    assert_smolvlm_matches(smolvlm)
+
+
+def test_smolvlm_with_the_geometry_of_the_largest_size(tmp_path):
+    """27 patches a side with pixels left over, blocks of 3x3, and heads of 72."""
+    assert_smolvlm_matches(tiny_models.write_smolvlm(tmp_path, tile=83, patch_size=3, scale_factor=3, head_dim=72))
+
+
+LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tie_word_embeddings": True, "dtype": torch.bfloat16},
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 20, "hidden_act": "gelu"},
+        {"dtype": torch.float16, "max_shard_size": "100KB"},
+        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE}},
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}},
+    ],
+    ids=str,
+)
+def test_llama(tmp_path, options):
+    engine = LocalEngine(tiny_models.write_llama(tmp_path, **options), dtype="float32")
+    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert_matches(engine, engine.prompt("A question that is long enough for positions to matter."), model)
+
+
+@given(
+    size=st.tuples(st.integers(1, 400), st.integers(1, 400)),
+    overrides=st.sampled_from(
+        [{}, {"do_image_splitting": False}, {"size": {"longest_edge": 75}}, {"do_resize": False}]
+    ),
+)
+def test_tiles_equal_the_publishers(smolvlm, size, overrides):
+    checkpoint, image = Checkpoint(smolvlm), noise(0, *size)
+    processor = family_of(checkpoint).processor_class()(checkpoint)
+    medium = processor.process_image(image, processor.settings(Modality.IMAGE, False, overrides))
+    theirs = Idefics3ImageProcessorPil.from_pretrained(smolvlm)(
+        [[image]], do_rescale=False, do_normalize=False, return_row_col_info=True, **overrides
+    )
+    assert np.array_equal([piece.feature for piece in medium.pieces], theirs["pixel_values"][0])
+    assert medium.markup.count("_col_1>") == theirs["rows"][0][0]
+
+
+def test_a_decoder_calls_only_backend_ops(llama):
+    """A replayed step would silently leave out anything else."""
+    engine, strays = LocalEngine(llama), []
+    decoder, backend = engine.runner.model.decoder, engine.runner.model.decoder.backend
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            strays.append(function)
+            return function(*args, **kwargs or {})
+
+    def unwatched(op):
+        def call(*args, **kwargs):
+            with torch._C.DisableTorchFunction():
+                return op(*args, **kwargs)
+
+        return call
+
+    for name in ("linear", "norm", "rotary_kv_write", "paged_attention", "take_rows"):
+        setattr(backend, name, unwatched(getattr(backend, name)))
+    forward = decoder.forward
+
+    def watched(*args):
+        with Watch():
+            return forward(*args)
+
+    decoder.forward = watched
+    assert len(engine.tokens([engine.prompt("Hello")])[0]) == 8
+    assert strays == []
+
+
+@pytest.fixture
+def copy(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "copy")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model.norm.weight": None}, r"1 missing \(model.norm.weight\)"),
+        ({"model.extra": torch.ones(1)}, r"1 not used \(model.extra\)"),
+        ({"model.norm.weight": torch.ones(3)}, r"model.norm.weight \[3\] instead of \[72\]"),
+        ({"model.norm.weight": torch.ones(72, dtype=torch.int8)}, "not floating point"),
+    ],
+)
+def test_the_loader_is_strict(copy, change, message):
+    tensors = {name: tensor.clone() for name, tensor in load_file(copy / "model.safetensors").items()} | change
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, copy / "model.safetensors")
+    with pytest.raises(StartupError, match=message):
+        load_model(Checkpoint(copy), REFERENCE)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"architectures": ["Unheard"]},
+            "Unheard is not supported.*Idefics3ForConditionalGeneration, LlamaForCausalLM",
+        ),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"hidden_act": "sine"}, "sine"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
+    ],
+)
+def test_what_we_cannot_run_is_refused_by_name(copy, change, message):
+    edit_config(copy, **change)
+    with pytest.raises(StartupError, match=message):
+        load_model(Checkpoint(copy), REFERENCE)
+
+
+def test_cut_off_weights_are_refused_and_dummy_ones_need_no_file(copy):
+    (copy / "model.safetensors").write_bytes((copy / "model.safetensors").read_bytes()[:-10])
+    with pytest.raises(StartupError, match="can't be read"):
+        load_model(Checkpoint(copy), REFERENCE)
+    (copy / "model.safetensors").unlink()
+    engine = LocalEngine(copy, load_format="dummy")
+    assert len(engine.tokens([engine.prompt("Hello")])[0]) == 8

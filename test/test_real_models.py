@@ -1,0 +1,60 @@
+"""The published checkpoints, with default flags."""
+
+import re
+import subprocess
+
+import pytest
+import skimage.data
+import torch
+import transformers
+from PIL import Image
+from support import LocalEngine, encoded, launch, user
+
+from sgl_mm.server_args import ServerArgs
+
+CAT, COFFEE = Image.fromarray(skimage.data.chelsea()), Image.fromarray(skimage.data.coffee())
+
+
+def test_smolvlm_describes_a_photo_and_the_printed_requests_work(tmp_path):
+    (tmp_path / "photo.jpg").write_bytes(photo := encoded(CAT, "JPEG"))
+    with launch() as server:
+        messages = user(photo, "Which animal is this?")
+        (choice,) = server.client.chat.completions.create(model="any", messages=messages).choices
+        assert "cat" in choice.message.content.lower() and choice.finish_reason == "stop"
+        commands = re.findall(r"^curl [^\n]*(?:'$|<<END\n.*?\nEND)", server.log.read_text(), re.MULTILINE)
+        replies = [subprocess.check_output(c, shell=True, cwd=tmp_path, text=True) for c in commands]
+        assert "Europe" in replies[0] and " cat" in replies[1]
+
+
+def test_the_default_dtype_agrees_with_float32_teacher_forced():
+    exact, default = (LocalEngine(ServerArgs.model_path, dtype=dtype) for dtype in ("float32", "auto"))
+    photos = CAT, COFFEE, Image.fromarray(skimage.data.astronaut()), Image.fromarray(skimage.data.rocket())
+    agreed = []
+    for photo in photos:
+        prompt = exact.prompt(photo, "Describe this picture in detail.", size={"longest_edge": 1024})
+        start, (tokens,) = len(prompt.input_ids), exact.tokens([prompt], 100)
+        prompt.input_ids.extend(token.id for token in tokens)
+        (outputs,) = default.run([prompt], 0, score_from=start, top_logprobs=1)
+        agreed += [token.top[0][0] == token.id for output in outputs for token in output.scored]
+    print(f"{sum(agreed)} of {len(agreed)} top tokens agree")
+    assert len(agreed) == 400 and sum(agreed) >= 0.98 * 400
+
+
+def test_smollm2_equals_transformers():
+    name, messages = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"role": "user", "content": "Was  1969 a leap year? ¿Sí?"}]
+    with launch("--model-path", name, "--dtype", "float32") as server:
+        reply = server.chat(messages, max_tokens=16, logprobs=True)
+    # AutoTokenizer would put GPT-2's splitting in place of the checkpoint's own.
+    tokenizer, (choice,) = transformers.PreTrainedTokenizerFast.from_pretrained(name), reply.choices
+    assert reply.prompt_token_ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert choice.message.content == tokenizer.decode(choice.token_ids, skip_special_tokens=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    with torch.no_grad():
+        best = (
+            model(torch.tensor([reply.prompt_token_ids + choice.token_ids[:-1]]))
+            .logits[0, -16:]
+            .log_softmax(-1)
+            .max(-1)
+        )
+    assert choice.token_ids == best.indices.tolist()
+    assert [entry.logprob for entry in choice.logprobs.content] == pytest.approx(best.values.tolist(), abs=1e-3)
