@@ -54,7 +54,7 @@ def test_retractions_change_no_answer(smolvlm, sampling):
 def test_one_encoder_call_serves_all_requests_up_to_the_budget(smolvlm):
     engine = LocalEngine(smolvlm, max_encoder_tokens=64 * 3)
     calls = record_encoder_calls(engine)
-    engine.run([engine.prompt(noise(seed), do_image_splitting=False) for seed in range(5)])
+    engine.run([engine.prompt(f"{seed}", noise(seed), do_image_splitting=False) for seed in range(5)])
     assert calls == [3, 2]
 
 

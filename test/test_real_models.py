@@ -12,7 +12,7 @@ from support import LocalEngine, encoded, launch, user
 
 from sgl_mm.server_args import ServerArgs
 
-CAT, COFFEE = Image.fromarray(skimage.data.chelsea()), Image.fromarray(skimage.data.coffee())
+CAT = Image.fromarray(skimage.data.chelsea())
 
 
 def test_smolvlm_describes_a_photo_and_the_printed_requests_work(tmp_path):
@@ -28,16 +28,16 @@ def test_smolvlm_describes_a_photo_and_the_printed_requests_work(tmp_path):
 
 def test_the_default_dtype_agrees_with_float32_teacher_forced():
     exact, default = (LocalEngine(ServerArgs.model_path, dtype=dtype) for dtype in ("float32", "auto"))
-    photos = CAT, COFFEE, Image.fromarray(skimage.data.astronaut()), Image.fromarray(skimage.data.rocket())
     agreed = []
-    for photo in photos:
+    for name in ("astronaut", "camera", "chelsea", "coffee", "coins", "page", "rocket", "text"):
+        photo = Image.fromarray(getattr(skimage.data, name)()).convert("RGB")
         prompt = exact.prompt(photo, "Describe this picture in detail.", size={"longest_edge": 1024})
-        start, (tokens,) = len(prompt.input_ids), exact.tokens([prompt], 100)
+        start, (tokens,) = len(prompt.input_ids), exact.tokens([prompt], 125)
         prompt.input_ids.extend(token.id for token in tokens)
         (outputs,) = default.run([prompt], 0, score_from=start, top_logprobs=1)
         agreed += [token.top[0][0] == token.id for output in outputs for token in output.scored]
     print(f"{sum(agreed)} of {len(agreed)} top tokens agree")
-    assert len(agreed) == 400 and sum(agreed) >= 0.98 * 400
+    assert len(agreed) == 1000 and sum(agreed) >= 0.98 * 1000
 
 
 def test_smollm2_equals_transformers():

@@ -29,7 +29,8 @@ class PagedAttention(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor, context: AttentionContext) -> Tensor:
         cache, layout = context.caches[self.cache_index], context.layout
-        q = self.backend.rotary_kv_write(self.qkv_proj(x), context.cos_sin, cache, layout.write_slots)
+        qkv = self.qkv_proj(x, wide=True)  # so that it is rounded once, after the rotation
+        q = self.backend.rotary_kv_write(qkv, context.cos_sin, cache, layout.write_slots)
         return self.o_proj(self.backend.paged_attention(q, cache, layout, self.scale), residual)
 
 

@@ -20,7 +20,7 @@ SIGNATURES = {
     "linear": "ppiipip",
     "attention": "piippiiippppiiiiif",
     "norm": "ppppiiif",
-    "rotary_kv_write": "pipipppiiipiiii",
+    "rotary_kv_write": "ppipippiiipiiii",
     "take_rows": "ppiip",
     "replay": "pi",
 }

@@ -124,10 +124,10 @@ class NativeBackend(ReferenceBackend):
         if angle_rows != rows or slots.shape != (rows,) or rotary_dim > head_dim:
             raise ValueError("each row needs a slot, and angles for no more than a head")
         heads = width // head_dim - 2 * kv_heads
-        qkv, cos_sin, slots = self._dense(qkv, self.dtype), self._dense(cos_sin, float32), self._dense(slots, int32)
+        qkv, cos_sin, slots = self._dense(qkv, float32), self._dense(cos_sin, float32), self._dense(slots, int32)
         q = self._empty(rows, heads, head_dim, dtype=self.dtype)
         self._kernels.rotary_kv_write(
-            qkv.data_ptr(), self._is_bf16, cos_sin.data_ptr(), rotary_dim, q.data_ptr(),
+            qkv.data_ptr(), cos_sin.data_ptr(), rotary_dim, q.data_ptr(), self._is_bf16,
             cache.keys.data_ptr(), cache.values.data_ptr(), *cache.keys.stride()[:2], cache.keys.dtype == bfloat16,
             slots.data_ptr(), rows, heads, kv_heads, head_dim,
         )  # fmt: skip

@@ -27,7 +27,7 @@ EXPORT void norm(const float* x, const float* weight, const float* bias, void* o
                  int64_t width, float eps);
 
 // A row of `qkv` is the query heads, then the key heads, then the value heads.
-EXPORT void rotary_kv_write(const void* qkv, int64_t qkv_is_bf16, const float* cos_sin, int64_t rotary_dim, void* queries,
+EXPORT void rotary_kv_write(const float* qkv, const float* cos_sin, int64_t rotary_dim, void* queries, int64_t q_is_bf16,
                             void* keys, void* values, int64_t kv_stride, int64_t kv_head_stride, int64_t kv_is_bf16,
                             const int32_t* slots, int64_t tokens, int64_t heads, int64_t kv_heads, int64_t dim);
 

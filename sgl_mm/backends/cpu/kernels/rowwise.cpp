@@ -28,8 +28,8 @@ void norm_row(const float* x, const float* weight, const float* bias, Out* out, 
   }
 }
 
-template <class In, class Out>
-void rotate_head(const In* x, Out* out, const float* cos_sin, int64_t half, int64_t dim) {
+template <class Out>
+void rotate_head(const float* x, Out* out, const float* cos_sin, int64_t half, int64_t dim) {
   for (int64_t i = 0; i < half; i += kLanes) {
     const int64_t left = half - i;
     const Floats cos = load(cos_sin + i, left), sin = load(cos_sin + half + i, left);
@@ -51,22 +51,22 @@ void norm(const float* x, const float* weight, const float* bias, void* out, int
   });
 }
 
-void rotary_kv_write(const void* qkv, int64_t qkv_is_bf16, const float* cos_sin, int64_t rotary_dim, void* queries,
+void rotary_kv_write(const float* qkv, const float* cos_sin, int64_t rotary_dim, void* queries, int64_t q_is_bf16,
                      void* keys, void* values, int64_t kv_stride, int64_t kv_head_stride, int64_t kv_is_bf16,
                      const int32_t* slots, int64_t tokens, int64_t heads, int64_t kv_heads, int64_t dim) {
   const int64_t q_width = heads * dim, kv_width = kv_heads * dim, width = q_width + 2 * kv_width;
-  with_type(qkv_is_bf16, [&](auto type) {
+  with_type(q_is_bf16, [&](auto type) {
     with_type(kv_is_bf16, [&](auto kv_type) {
       using T = decltype(type);
       using Stored = decltype(kv_type);
 #pragma omp parallel for if (tokens * width >= kParallelValues)
       for (int64_t token = 0; token < tokens; ++token) {
-        const T* row = static_cast<const T*>(qkv) + token * width;
+        const float* row = qkv + token * width;
         const float* angles = cos_sin + token * rotary_dim;
         for (int64_t at = 0; at < q_width; at += dim)
           rotate_head(row + at, static_cast<T*>(queries) + token * q_width + at, angles, rotary_dim / 2, dim);
         for (int64_t head = 0; head < kv_heads; ++head) {
-          const T* key = row + q_width + head * dim;
+          const float* key = row + q_width + head * dim;
           const int64_t place = slots[token] * kv_stride + head * kv_head_stride;
           rotate_head(key, static_cast<Stored*>(keys) + place, angles, rotary_dim / 2, dim);
           convert(key + kv_width, static_cast<Stored*>(values) + place, dim);
