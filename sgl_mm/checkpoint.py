@@ -31,8 +31,12 @@ class Checkpoint:
             raise StartupError(f"{model_path} has no config.json.")
         return checkpoint
 
-    def download_weights(self) -> None:
-        missing = [file.name for file in self.weight_files() if not file.is_file()]
+    def related(self, name: str) -> "Checkpoint":
+        """Another checkpoint that this one's config names: a folder beside it, else a path or a hub name."""
+        return Checkpoint.open(str(self.folder / name) if (self.folder / name).is_dir() else name)
+
+    def download(self, files: list[Path]) -> None:
+        missing = [file.name for file in files if not file.is_file()]
         if missing and self.hub_name:
             _download(self.hub_name, missing, revision=self.folder.name)
 

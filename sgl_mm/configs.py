@@ -20,7 +20,9 @@ class RopeConfig(msgspec.Struct, frozen=True):
 
 
 class LlamaConfig(msgspec.Struct, frozen=True):
-    model_type: Literal["llama"] = "llama"
+    """Granite is a Llama with four multipliers."""
+
+    model_type: Literal["llama", "granite"] = "llama"
     vocab_size: int = 32000
     hidden_size: int = 4096
     intermediate_size: int = 11008
@@ -34,6 +36,10 @@ class LlamaConfig(msgspec.Struct, frozen=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
+    embedding_multiplier: float = 1.0
+    attention_multiplier: float | None = None
+    residual_multiplier: float = 1.0
+    logits_scaling: float = 1.0
     rope_theta: float = 10000.0
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None  # transformers 5 writes this for the two above
@@ -45,6 +51,10 @@ class LlamaConfig(msgspec.Struct, frozen=True):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def attention_scale(self) -> float:
+        return self.attention_multiplier or (1.0 if self.model_type == "granite" else self.head_size**-0.5)
 
     @property
     def rope(self) -> RopeConfig:
@@ -67,6 +77,24 @@ class SiglipConfig(msgspec.Struct, frozen=True):
     patch_size: int = 32
     hidden_act: ActivationName = "gelu_pytorch_tanh"
     layer_norm_eps: float = 1e-6
+
+
+class WhisperConfig(msgspec.Struct, frozen=True):
+    model_type: Literal["whisper"] = "whisper"
+    vocab_size: int = 51865
+    num_mel_bins: int = 80
+    d_model: int = 384
+    encoder_layers: int = 4
+    encoder_attention_heads: int = 6
+    encoder_ffn_dim: int = 1536
+    decoder_layers: int = 4
+    decoder_attention_heads: int = 6
+    decoder_ffn_dim: int = 1536
+    max_source_positions: int = 1500
+    max_target_positions: int = 448
+    activation_function: ActivationName = "gelu"
+    scale_embedding: Literal[False] = False
+    tie_word_embeddings: bool = True
 
 
 class GenerationConfig(msgspec.Struct, frozen=True):

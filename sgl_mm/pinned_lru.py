@@ -57,6 +57,10 @@ class PinnedLRU(Generic[Value]):
             self.pinned_bytes -= entry.nbytes
             self._evict_down_to(self.budget)
 
+    def get(self, key: bytes) -> Value:
+        self.touch(key)
+        return self._entries[key].value
+
     def touch(self, key: bytes) -> None:
         if key in self._unpinned:
             self._unpinned.move_to_end(key)

@@ -1,6 +1,12 @@
-"""How a request's tokens are chosen, and when it ends."""
+"""How a request's tokens are chosen, and what is reported about them."""
 
 import msgspec
+
+
+class Token(msgspec.Struct, frozen=True, array_like=True):
+    id: int
+    logprob: float | None = None
+    top: list[tuple[int, float]] = []
 
 
 class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -17,6 +23,8 @@ class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True):
     stop_token_ids: frozenset[int] = frozenset()
     min_new_tokens: int = 0  # until then the stop tokens can't be drawn
     top_logprobs: int | None = None  # None asks for no logprobs at all
+    logprob_ids: list[int] = []  # tokens that are listed after the top ones, wherever they rank
+    model_rules: bool = False  # let the model rule tokens out, as a transcript's form needs
 
     @property
     def has_penalties(self) -> bool:

@@ -47,7 +47,8 @@ class ServerArgs:
     host: str = _flag("HTTP", "127.0.0.1", "the address to listen on")
     port: int = _flag("HTTP", 30000, "the port to listen on; 0 picks a free one", type=_integer(0, 65535))
     api_key: str | None = _flag("HTTP", None, "require this bearer token on every route but /health")
-    max_body_mb: int = _flag("HTTP", 128, "the largest request body", type=_integer(1))
+    max_body_mb: int = _flag("HTTP", 128, "the largest JSON body", type=_integer(1))
+    max_upload_mb: int = _flag("HTTP", 4096, "the largest upload to transcribe; it is kept on disk", type=_integer(1))
 
     max_running_requests: int = _flag("scheduling", 64, "requests that are computed at once", type=_integer(1))
     max_queued_requests: int = _flag("scheduling", 1024, "requests that may wait beyond those", type=_integer(0))
@@ -59,8 +60,14 @@ class ServerArgs:
     max_total_tokens: int | None = _flag(
         "caches",
         None,
-        "tokens in the KV pool (default: 32768 or one context if that is more, in at most half the free memory)",
+        "tokens in the KV pool (default: 24576 or one context if that is more, in at most half the free memory)",
         type=_integer(2),
+    )
+    max_cross_tokens: int | None = _flag(
+        "caches",
+        None,
+        "encoder positions in the cross-KV pool (default: 16 requests' worth, in at most a quarter of the free memory)",
+        type=_integer(1),
     )
     disable_radix_cache: bool = _flag("caches", False, "reuse no prefixes", action="store_true")
     embedding_cache_mb: int = _flag("caches", 256, "for encoders' outputs", type=_integer(0))
@@ -73,6 +80,8 @@ class ServerArgs:
     max_media_mb: int = _flag("media", 128, "the most that one request may fetch or read", type=_integer(1))
     max_media_per_request: int = _flag("media", 256, "media in one request", type=_integer(0))
     max_image_pixels: int = _flag("media", 128_000_000, "the largest image", type=_integer(1))
+    max_clip_seconds: int = _flag("media", 1800, "the longest audio in a chat message", type=_integer(1))
+    max_recording_seconds: int = _flag("media", 12 * 3600, "the longest recording to transcribe", type=_integer(1))
     media_fetch_timeout: int = _flag("media", 30, "seconds to fetch one URL", type=_integer(1))
 
     @classmethod

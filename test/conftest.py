@@ -20,6 +20,21 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def granite(tmp_path_factory):
+    return tiny_models.write_granite_speech(tmp_path_factory.mktemp("granite"))
+
+
+@pytest.fixture(scope="session")
+def ultravox(tmp_path_factory):
+    return tiny_models.write_ultravox(tmp_path_factory.mktemp("ultravox"))
+
+
+@pytest.fixture(scope="session")
+def whisper(tmp_path_factory):
+    return tiny_models.write_whisper(tmp_path_factory.mktemp("whisper"))
+
+
+@pytest.fixture(scope="session")
 def server(smolvlm):
     with launch("--model-path", smolvlm, "--served-model-name", "tiny", "--max-body-mb", 4) as running:
         yield running

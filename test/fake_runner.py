@@ -16,18 +16,19 @@ from sgl_mm.scheduler.scheduler import Scheduler
 from sgl_mm.server_args import ServerArgs
 
 PLACEHOLDER = 0
-ROW_BYTES = 1 << 14  # so a megabyte of embeddings is 64 rows
+WIDTH = 1 << 12  # so a megabyte of embeddings is 64 rows
+CROSS_SLOTS = 100
 
 
-def build_prompt(*parts):
-    """A part is a list of token ids, or a picture as (name, rows)."""
+def build_prompt(*parts, cross=()):
+    """A part is a list of token ids, or a picture as (name, rows). `cross` has pictures to cross-attend to."""
     ids, items = [], []
     for part in parts:
         if isinstance(part, tuple):
             key, span = digest(*part), Span(len(ids), len(ids) + part[1])
             items.append(MultimodalDataItem(Modality.IMAGE, key, pad_value(key), (span,), cost=part[1]))
         ids += [PLACEHOLDER] * part[1] if isinstance(part, tuple) else part
-    return ids, MultimodalInputs(tuple(items))
+    return ids, MultimodalInputs(tuple(items), build_prompt(*cross)[1].items if cross else ())
 
 
 def with_rows(ids, placements):
@@ -42,7 +43,8 @@ def next_token(state):
 
 
 def expected_reply(ids, media, tokens):
-    state, reply = 0, []
+    cross = [place for item in media.cross_items for place in item.placements(0, item.stop)]
+    state, reply = hash(tuple(with_rows([0] * sum(place.rows for place in cross), cross))), []
     for value in with_rows(ids, [place for item in media.items for place in item.placements(0, len(ids))]):
         state = hash((state, value))
     for _ in range(tokens):
@@ -54,14 +56,16 @@ def expected_reply(ids, media, tokens):
 class Simulation:
     def __init__(self, slots=1000, steps_in_flight=1, **flags):
         self.args, self.depth, self.now = ServerArgs(**flags), steps_in_flight, 0.0
-        self.scheduler = Scheduler(self.args, Capacity(slots, slots, 51, ROW_BYTES), lambda: self.now)
-        self.kv, self.embeddings = {}, set()
+        self.scheduler = Scheduler(self.args, Capacity(slots, slots, 51, WIDTH, CROSS_SLOTS), lambda: self.now)
+        self.kv, self.cross_kv, self.embeddings = {}, {}, set()
         self.plans, self.encoded, self.fetched, self.outputs = [], [], [], {}
+        self._doomed = set()  # requests whose cross items failed
         self.fail_once, self.hold_features = set(), False
         self._in_flight, self._fetches, self._ids, self._aborted = deque(), [], count(), set()
 
-    def add(self, *parts, tokens=3, **options):
-        ids, media = build_prompt(*parts)
+    def add(self, *parts, tokens=3, cross=(), **options):
+        ids, media = build_prompt(*parts, cross=cross)
+        options.setdefault("namespace", digest(cross))
         return self.submit(ids, media, SamplingParams(tokens), **options)
 
     def submit(self, ids, media, sampling, **options):
@@ -126,10 +130,16 @@ class Simulation:
     def _run_chunk(self, chunk):
         slots, states = array("i", chunk.slots), []
         assert len(set(slots)) == len(slots) == chunk.stop
-        state = 0
+        cross_slots = array("i", chunk.cross_slots)
+        if chunk.cross_placements:
+            present = [place for place in chunk.cross_placements if place.digest in self.embeddings]
+            self.cross_kv |= zip(cross_slots, with_rows([0] * len(cross_slots), present), strict=True)
+        state = hash(tuple(self.cross_kv[slot] for slot in cross_slots))
+        if any(place.digest not in self.embeddings for place in chunk.cross_placements):
+            self._doomed.add(chunk.request_id)
         for slot in slots[: chunk.start]:
             before, state = (self.kv[slot][0] == state), self.kv[slot][1]
-            assert before, "a slot holds another sequence's KV"
+            assert before or chunk.request_id in self._doomed, "a slot holds another sequence's KV"
         present = [place for place in chunk.placements if place.digest in self.embeddings]
         for slot, value in zip(slots[chunk.start :], with_rows(chunk.input_ids, present), strict=True):
             self.kv[slot] = state, (state := hash((state, value)))

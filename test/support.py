@@ -9,12 +9,17 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 
+import av
 import httpx2
 import numpy as np
 import openai
 import psutil
+import pytest
+import torch
 from PIL import Image
 
 from sgl_mm.checkpoint import Checkpoint
@@ -37,6 +42,31 @@ def noise(seed, width=96, height=64):
 def encoded(image, kind="PNG", **options):
     image.save(data := io.BytesIO(), kind, **options)
     return data.getvalue()
+
+
+def sound(seed, samples):
+    """Noise that swells and fades, at 16 kHz."""
+    swell = 0.55 + 0.45 * np.sin(np.arange(samples) / 700 + seed)
+    return (np.random.default_rng(seed).normal(0, 0.1, samples) * swell).astype(np.float32)
+
+
+def audio_file(samples, container="wav", codec="pcm_s16le", rate=16000, seekable=True, **options):
+    """From 16 kHz samples, [samples] or [channels, samples]."""
+    file, samples = io.BytesIO(), np.atleast_2d(samples).astype(np.float32)
+    layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(samples)]
+    with av.open(file if seekable else SimpleNamespace(write=file.write), "w", container, options=options) as output:
+        stream = output.add_stream(codec, rate, layout=layout)
+        for start in range(0, samples.shape[1], 4000):
+            frame = av.AudioFrame.from_ndarray(samples[:, start : start + 4000].copy(), "fltp", layout)
+            frame.sample_rate, frame.pts, frame.time_base = 16000, start, Fraction(1, 16000)
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode(None))
+    return file.getvalue()
+
+
+def audio_part(audio):
+    data = audio if isinstance(audio, bytes) else audio_file(audio)
+    return {"type": "input_audio", "input_audio": {"data": base64.b64encode(data).decode(), "format": "mp3"}}
 
 
 def image_part(image, **fields):
@@ -89,6 +119,10 @@ class RunningServer:
         extra = {"ignore_eos": True, "return_token_ids": True, **(extra or {})}
         return self.client.chat.completions.create(model="any", messages=messages, extra_body=extra, **options)
 
+    def transcribe(self, audio, **options):
+        data = audio if isinstance(audio, bytes) else audio_file(audio)
+        return self.client.audio.transcriptions.create(model="any", file=("named.mp3", data), **options)
+
     def post(self, path, **body):
         return self.http.post(self.url + path, json=body)
 
@@ -113,28 +147,35 @@ class LocalEngine:
 
     def __init__(self, model, **flags):
         checkpoint, args = Checkpoint.open(str(model)), ServerArgs(**flags)
-        checkpoint.download_weights()
         self.runner = ModelRunner.load(checkpoint, args)
         self.scheduler = Scheduler(args, self.runner.capacity)
         self.processor = family_of(checkpoint).processor_class()(checkpoint)
-        vocabulary = Vocabulary(checkpoint)
-        template = ChatTemplate(read_template(checkpoint, None), vocabulary, self.processor, [])
+        vocabulary = Vocabulary(checkpoint, self.processor.fill_tokens.values())
+        template = ChatTemplate(read_template(checkpoint, None) or "", vocabulary, self.processor, [])
         self.prompts = PromptBuilder(vocabulary, self.processor, template, self.runner.capacity)
 
     def prompt(self, *content, salt=None, **overrides):
         media = [
-            self.processor.process_image(part, self.processor.settings(Modality.IMAGE, False, overrides))
+            self.processor.process_audio(part)
+            if isinstance(part, np.ndarray)
+            else self.processor.process_image(part, self.processor.settings(Modality.IMAGE, False, overrides))
             for part in content
             if not isinstance(part, str)
         ]
-        turn = Turn("user", [part if isinstance(part, str) else Modality.IMAGE for part in content])
+        modalities = (medium.modality for medium in media)
+        turn = Turn("user", [part if isinstance(part, str) else next(modalities) for part in content])
         return self.prompts.from_chat(Conversation([turn]), media, salt)
+
+    def window(self, samples, ids=(1, 2, 3)):
+        return self.prompts.with_cross_attention(list(ids), self.processor.process_audio(samples), None)
 
     def run(self, prompts, max_new_tokens=8, score_from=None, **sampling):
         """Each prompt's outputs."""
         scheduler, params = self.scheduler, SamplingParams(max_new_tokens, **{"top_logprobs": 0, **sampling})
         for index, prompt in enumerate(prompts):
-            scheduler.add(Generate(index, prompt.input_ids, params, prompt.media, prompt.namespace, score_from))
+            scheduler.add(
+                Generate(index, prompt.input_ids, params, prompt.media, prompt.namespace, score_from, prompt.adapter)
+            )
         while not scheduler.is_idle:
             if plan := scheduler.plan():
                 self.runner.submit(plan)
@@ -150,3 +191,13 @@ class LocalEngine:
 
     def tokens(self, prompts, *args, **options):
         return [[output.token for output in outputs if output.token] for outputs in self.run(prompts, *args, **options)]
+
+
+def assert_matches(engine, prompt, model, ids_as="input_ids", **inputs):
+    """Our greedy reply against one of transformers' models."""
+    (tokens,) = engine.tokens([prompt])
+    ids = torch.tensor([prompt.input_ids + [token.id for token in tokens[:-1]]])
+    with torch.no_grad():
+        best = model(**{ids_as: ids}, **inputs).logits[0, -len(tokens) :].log_softmax(-1).max(-1)
+    assert [token.id for token in tokens] == best.indices.tolist()
+    assert [token.logprob for token in tokens] == pytest.approx(best.values.tolist(), abs=5e-4)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import bfloat16, float32
 
-from sgl_mm.backends.base import Activation, LinearSpec, PagedLayout
+from sgl_mm.backends.base import Activation, LinearSpec, LoraSpec, PagedLayout
 from sgl_mm.backends.cpu import select
 from sgl_mm.backends.cpu.library import ISA_FLAGS, ISA_VARIABLE, cpu_has, usable_isas
 from sgl_mm.backends.cpu.native import NativeBackend
@@ -57,17 +57,18 @@ def test_the_install_built_every_kernel_that_this_cpu_runs(monkeypatch):
     inputs=st.sampled_from([1, 2, 31, 64, 258, 1100]),
     outputs=st.sampled_from([1, 15, 16, 33, 64, 130]),
     activation=st.sampled_from(Activation),
-    flags=st.tuples(*[st.booleans()] * 5),
+    flags=st.tuples(*[st.booleans()] * 6),
 )
 def test_linear(backend, rows, inputs, outputs, activation, flags):
-    gated, has_bias, has_residual, wide, narrow_checkpoint = flags
+    gated, has_bias, has_residual, wide, narrow_checkpoint, has_update = flags
     width = outputs * (1 + gated)
     weight = backend.stored((randn(width, inputs) / inputs**0.5).to(bfloat16 if narrow_checkpoint else float32))
-    spec = LinearSpec(weight, randn(width, dtype=bfloat16) if has_bias else None, activation, gated)
+    spec = LinearSpec(weight, randn(width, dtype=bfloat16) if has_bias else None, activation, gated, 0.75)
     x, residual = randn(rows, inputs, dtype=backend.dtype), randn(rows, outputs) if has_residual else None
-    got = backend.linear(x, backend.pack_linear(spec), residual, wide=wide)
+    update = randn(rows, width) if has_update else None
+    got = backend.linear(x, backend.pack_linear(spec), residual, update, wide=wide)
     assert got.dtype == (float32 if wide or has_residual else backend.dtype)
-    assert_close(got, ORACLE.linear(x, ORACLE.pack_linear(spec), residual), backend.dtype)
+    assert_close(got, ORACLE.linear(x, ORACLE.pack_linear(spec), residual, update), backend.dtype)
 
 
 @each(NATIVE)
@@ -77,6 +78,18 @@ def test_activations_hold_at_extremes(backend, activation):
     spec = LinearSpec(torch.ones(1, 1), activation=activation)
     got = backend.linear(x, backend.pack_linear(spec), wide=True)
     torch.testing.assert_close(got, ORACLE.linear(x, ORACLE.pack_linear(spec)), equal_nan=True)
+
+
+@each(NATIVE)
+@given(ids=st.lists(st.integers(-1, 2), min_size=1, max_size=20), inputs=st.sampled_from([7, 64]))
+def test_lora(backend, ids, inputs):
+    def adapter(rank):
+        return LoraSpec(randn(rank, inputs, dtype=bfloat16) / 8, randn(50, rank, dtype=bfloat16) / 4, 1.5)
+
+    adapters, x = [adapter(3), None, adapter(16)], randn(len(ids), inputs, dtype=backend.dtype)
+    got = backend.lora(x, backend.pack_lora(adapters), int32(ids))
+    assert_close(got, ORACLE.lora(x, ORACLE.pack_lora(adapters), int32(ids)), backend.dtype)
+    assert [bool(row.any()) for row in got] == [index in (0, 2) for index in ids]
 
 
 @each(NATIVE)
@@ -92,6 +105,7 @@ def test_a_row_of_a_linear_is_the_same_in_any_batch(backend):
 def test_norm(backend, rows, width, has_bias):
     arguments = randn(rows, width) * 3 + 2, randn(width), randn(width) if has_bias else None, 1e-2
     assert_close(backend.norm(*arguments), ORACLE.norm(*arguments), backend.dtype)
+    assert_close(backend.norm(*arguments, wide=True), ORACLE.norm(*arguments), float32)
 
 
 HEADS = st.sampled_from([(1, 1), (4, 4), (9, 3), (7, 1)])
@@ -127,15 +141,17 @@ def test_rotary_kv_write(backend, rows, heads, head_dim, partial):
     heads=HEADS,
     head_dim=HEAD_DIMS,
 )
-def test_paged_attention(backend, sequences, heads, head_dim):
+def test_paged_and_cross_attention(backend, sequences, heads, head_dim):
     query_bounds = int32(accumulate((new for _, new in sequences), initial=0))
     key_bounds = int32(accumulate(map(sum, sequences), initial=0))
     cache, order = filled_cache(backend, 1600, heads[1], head_dim), torch.randperm(1600).int()
     slots, unused = order[: key_bounds[-1]], order[key_bounds[-1] :]
     cache.keys[unused] = cache.values[unused] = torch.nan
     q = randn(query_bounds[-1], heads[0], head_dim, dtype=backend.dtype)
-    arguments = q, cache, PagedLayout(query_bounds, key_bounds, slots, slots), head_dim**-0.5
+    arguments = q, cache, PagedLayout(query_bounds, key_bounds, slots), head_dim**-0.5
     assert_close(backend.paged_attention(*arguments), ORACLE.paged_attention(*arguments), backend.dtype)
+    arguments = q.flatten(1), *arguments[1:]
+    assert_close(backend.cross_attention(*arguments), ORACLE.cross_attention(*arguments), backend.dtype)
 
 
 @each(NATIVE)
@@ -144,7 +160,7 @@ def test_attention_is_the_same_however_a_sequence_is_chunked(backend):
 
     def attend(start, stop):
         slots = int32(range(stop))
-        layout = PagedLayout(int32([0, stop - start]), int32([0, stop]), slots, slots)
+        layout = PagedLayout(int32([0, stop - start]), int32([0, stop]), slots)
         return backend.paged_attention(q[start:stop], cache, layout, 0.125)
 
     chunks = [attend(*bounds) for bounds in [(0, 1), (1, 95), (95, 96), (96, 97), (97, 299), (299, 300)]]

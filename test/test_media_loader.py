@@ -10,8 +10,11 @@ from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import RequestError
 from sgl_mm.models.smolvlm.processor import SmolVLMProcessor
 from sgl_mm.multimodal.items import Modality
+from sgl_mm.runner.plan import Capacity
 from sgl_mm.server_args import ServerArgs
 from sgl_mm.tokenizer.media_loader import MediaLoader, MediaPart
+
+CAPACITY = Capacity(4096, 4096, 1000, 72)
 
 
 class CountingProcessor(SmolVLMProcessor):
@@ -42,7 +45,7 @@ async def load(loader, *parts, salt=None, **overrides):
 
 def test_a_file_is_processed_once_per_setting_and_off_the_loop(processor):
     async def main():
-        loader = MediaLoader(ServerArgs(), processor, 4096)
+        loader = MediaLoader(ServerArgs(), processor, CAPACITY)
         await asyncio.gather(*(load(loader, part(1), part(1)) for _ in range(16)))
         assert len(processor.threads) == 1
         (low,) = await load(loader, part(1, low_detail=True))
@@ -55,7 +58,7 @@ def test_a_file_is_processed_once_per_setting_and_off_the_loop(processor):
 
 
 def test_a_file_that_changed_behind_its_path_is_read_anew(processor, tmp_path):
-    loader, digests = MediaLoader(ServerArgs(allowed_local_media_path=str(tmp_path)), processor, 4096), set()
+    loader, digests = MediaLoader(ServerArgs(allowed_local_media_path=str(tmp_path)), processor, CAPACITY), set()
     for seed in (1, 2):
         (tmp_path / "screen.png").write_bytes(encoded(noise(seed)))
         (medium,) = asyncio.run(load(loader, MediaPart(Modality.IMAGE, "screen.png", "part")))
@@ -65,7 +68,7 @@ def test_a_file_that_changed_behind_its_path_is_read_anew(processor, tmp_path):
 
 def test_pinned_bytes_hold_back_new_files_but_not_hits(processor):
     async def main():
-        loader = MediaLoader(ServerArgs(preprocess_cache_mb=0), processor, 4096)
+        loader = MediaLoader(ServerArgs(preprocess_cache_mb=0), processor, CAPACITY)
         async with loader.hold([part(1), part(2)], {}, None):
             waiting = asyncio.create_task(load(loader, part(3)))
             await load(loader, part(1))
@@ -79,7 +82,7 @@ def test_pinned_bytes_hold_back_new_files_but_not_hits(processor):
 
 def test_a_waiter_is_served_when_the_first_asker_leaves(processor):
     async def main():
-        loader = MediaLoader(ServerArgs(), processor, 4096)
+        loader = MediaLoader(ServerArgs(), processor, CAPACITY)
         processor.may_go_on.clear()
         first = asyncio.create_task(load(loader, part(1)))
         while not processor.threads:
@@ -94,7 +97,7 @@ def test_a_waiter_is_served_when_the_first_asker_leaves(processor):
 
 
 def test_media_past_the_context_are_not_processed(processor):
-    loader = MediaLoader(ServerArgs(), processor, context_length=300)
+    loader = MediaLoader(ServerArgs(), processor, Capacity(300, 300, 1000, 72))
     with pytest.raises(RequestError, match="maximum context length is 300"):
         asyncio.run(load(loader, *map(part, range(20))))
     assert (len(processor.threads), loader.cache.pinned_bytes) == (3, 0)

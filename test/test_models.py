@@ -11,7 +11,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from support import LocalEngine, noise
+from support import LocalEngine, assert_matches, noise, sound
 from torch.overrides import TorchFunctionMode
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
@@ -24,15 +24,6 @@ from sgl_mm.multimodal.items import Modality
 from sgl_mm.runner.loader import load_model
 
 REFERENCE = ReferenceBackend(torch.float32, torch.float32)
-
-
-def assert_matches(engine, prompt, model, **inputs):
-    (tokens,) = engine.tokens([prompt])
-    ids = torch.tensor([prompt.input_ids + [token.id for token in tokens[:-1]]])
-    with torch.no_grad():
-        best = model(input_ids=ids, **inputs).logits[0, -len(tokens) :].log_softmax(-1).max(-1)
-    assert [token.id for token in tokens] == best.indices.tolist()
-    assert [token.logprob for token in tokens] == pytest.approx(best.values.tolist(), abs=5e-4)
 
 
 def assert_smolvlm_matches(folder):
@@ -90,9 +81,10 @@ def test_tiles_equal_the_publishers(smolvlm, size, overrides):
     assert medium.markup.count("_col_1>") == theirs["rows"][0][0]
 
 
-def test_a_decoder_calls_only_backend_ops(llama):
+@pytest.mark.parametrize("family", ["llama", "granite", "whisper"])
+def test_a_decoder_calls_only_backend_ops(request, family):
     """A replayed step would silently leave out anything else."""
-    engine, strays = LocalEngine(llama), []
+    engine, strays = LocalEngine(request.getfixturevalue(family)), []
     decoder, backend = engine.runner.model.decoder, engine.runner.model.decoder.backend
 
     class Watch(TorchFunctionMode):
@@ -107,7 +99,7 @@ def test_a_decoder_calls_only_backend_ops(llama):
 
         return call
 
-    for name in ("linear", "norm", "rotary_kv_write", "paged_attention", "take_rows"):
+    for name in ("linear", "norm", "rotary_kv_write", "paged_attention", "cross_attention", "lora", "take_rows"):
         setattr(backend, name, unwatched(getattr(backend, name)))
     forward = decoder.forward
 
@@ -116,7 +108,8 @@ def test_a_decoder_calls_only_backend_ops(llama):
             return forward(*args)
 
     decoder.forward = watched
-    assert len(engine.tokens([engine.prompt("Hello")])[0]) == 8
+    prompt = engine.window(sound(0, 999)) if family == "whisper" else engine.prompt("Hello")
+    assert len(engine.tokens([prompt])[0]) == 8
     assert strays == []
 
 

@@ -13,7 +13,7 @@ LOGITS = np.log([0.1, 0.4, 0.05, 0.25, 0.2]).tolist()
 
 def draw(logits, position=0, history=(), **params):
     chunk = Chunk(0, 0, [0], b"", [], SamplingParams(9, **params), 0, [], Draw(position, list(history)))
-    return sample(torch.tensor([logits]), [chunk])[0]
+    return sample(torch.tensor([logits]), [chunk], rules=None)[0]
 
 
 @pytest.mark.parametrize(

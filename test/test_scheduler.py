@@ -16,8 +16,11 @@ def text(length, token=1):
     return [token] * length
 
 
-def expected(*parts, tokens=3):
-    return expected_reply(*build_prompt(*parts), tokens)
+def expected(*parts, tokens=3, cross=()):
+    return expected_reply(*build_prompt(*parts, cross=cross), tokens)
+
+
+CROSS = st.sampled_from([(), (), (), ((0, 40),), ((1, 40), (2, 4))])
 
 
 PARTS = st.one_of(
@@ -25,8 +28,8 @@ PARTS = st.one_of(
     st.tuples(st.integers(0, 2), st.sampled_from([4, 40])),
 )
 EVENTS = st.one_of(
-    st.tuples(st.just("add"), st.lists(PARTS, min_size=1, max_size=3), st.integers(0, 60), st.booleans()),
-    st.tuples(st.just("add"), st.lists(PARTS, min_size=1, max_size=1), st.just(70), st.booleans()),
+    st.tuples(st.just("add"), st.lists(PARTS, min_size=1, max_size=3), st.integers(0, 60), st.booleans(), CROSS),
+    st.tuples(st.just("add"), st.lists(PARTS, min_size=1, max_size=1), st.just(70), st.booleans(), CROSS),
     st.tuples(st.sampled_from(["step", "step", "abort", "flush", "spoil"]), st.integers(0, 11)),
 )
 
@@ -50,8 +53,8 @@ def test_any_history_gives_right_answers_and_leaks_nothing(events, flags):
     sim, wanted, aborted, spoiled = Simulation(**flags), {}, set(), set()
     for kind, *details in events:
         if kind == "add":
-            parts, tokens, scored = details
-            wanted[sim.add(*parts, tokens=tokens, score_from=1 if scored else None)] = details
+            parts, tokens, scored, cross = details
+            wanted[sim.add(*parts, tokens=tokens, cross=cross, score_from=1 if scored else None)] = details
         elif kind == "step":
             for _ in range(details[0]):
                 sim.step()
@@ -64,13 +67,13 @@ def test_any_history_gives_right_answers_and_leaks_nothing(events, flags):
             spoiled.add(picture := (details[0] % 3, 40))
             sim.fail_once.add(digest(*picture))
     sim.finish()
-    for request_id, (parts, tokens, scored) in wanted.items():
+    for request_id, (parts, tokens, scored, cross) in wanted.items():
         outputs, reply = sim.outputs[request_id], sim.reply(request_id)
-        assert reply == expected(*parts, tokens=tokens)[: len(reply)]
+        assert reply == expected(*parts, tokens=tokens, cross=cross)[: len(reply)]
         if request_id in aborted:
             continue
         if outputs[-1].failure:
-            assert any(part in spoiled for part in parts if isinstance(part, tuple))
+            assert any(part in spoiled for part in [*parts, *cross] if isinstance(part, tuple))
             continue
         assert (len(reply), outputs[-1].finish_reason) == (tokens, "length")
         assert [t.id for output in outputs for t in output.scored] == (build_prompt(*parts)[0][1:] if scored else [])
@@ -164,7 +167,7 @@ def test_a_reply_is_cached_for_the_next_turn_within_its_namespace():
     sim = Simulation()
     first = sim.add(text(5), tokens=10)
     sim.finish()
-    turns = [sim.add(text(5), sim.reply(first), text(2), namespace=namespace) for namespace in (b"", b"other")]
+    turns = [sim.add(text(5), sim.reply(first), text(2), namespace=namespace) for namespace in (digest(()), b"other")]
     sim.finish()
     assert [sim.outputs[turn][0].cached_tokens for turn in turns] == [14, 0]
 
@@ -209,6 +212,17 @@ def test_a_running_request_rolls_back(length):
     sim.scheduler.roll_back(request, length)
     sim.finish()
     assert sim.reply(request)[4:] == expected(text(min(length, 10)), tokens=6)[max(0, length - 10) :]
+
+
+def test_cross_slots_limit_admission_and_are_filled_after_a_prefix_hit():
+    sim, windows = Simulation(), [((name, 40),) for name in "abca"]
+    requests = [sim.add(text(9), cross=window, tokens=5) for window in windows]
+    too_long = sim.add(text(9), cross=(("long", 101),))
+    sim.finish()
+    assert max(len(plan.chunks) for plan in sim.plans) == 2
+    assert [sim.reply(request) for request in requests] == [expected(text(9), tokens=5, cross=w) for w in windows]
+    assert (len(sim.encoded), sim.outputs[requests[3]][0].cached_tokens) == (3, 8)
+    assert sim.outputs[too_long][0].failure.status == 400
 
 
 def test_the_audit_finds_a_leak():

@@ -3,14 +3,24 @@
 import asyncio
 import time
 
+import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 
 from sgl_mm.api.chat import chat_completion
 from sgl_mm.api.completions import completion
-from sgl_mm.api.http import FramesResponse, RequireKey, as_request_error, error_response, json_response, read_body
-from sgl_mm.api.schemas import ChatRequest, CompletionRequest, S, parse
+from sgl_mm.api.http import (
+    FramesResponse,
+    RequireKey,
+    as_request_error,
+    error_response,
+    json_response,
+    read_body,
+    read_upload,
+)
+from sgl_mm.api.schemas import ChatRequest, CompletionRequest, S, TranscriptionRequest, parse
+from sgl_mm.api.transcriptions import transcription
 from sgl_mm.errors import RequestError
 from sgl_mm.tokenizer.manager import TokenizerManager
 
@@ -40,6 +50,21 @@ def create_app(manager: TokenizerManager) -> FastAPI:
     async def completions(request: Request) -> Response:
         body = await read(request, CompletionRequest)
         return FramesResponse(completion(manager, body), stream=body.stream)
+
+    @app.post("/v1/audio/transcriptions")
+    @app.post("/v1/audio/translations")
+    async def transcriptions(request: Request) -> Response:
+        if manager.transcriber is None:
+            raise RequestError("This model takes no audio, so it can't transcribe or translate.", param="model")
+        fields, file = await read_upload(request, manager.args.max_upload_mb)
+        try:
+            body = parse(TranscriptionRequest, msgspec.json.encode(fields))
+        except BaseException:
+            file.close()
+            raise
+        translate = request.url.path.endswith("translations")
+        frames = transcription(manager, manager.transcriber, body, file, translate=translate)
+        return FramesResponse(frames, stream=body.stream)
 
     @app.get("/v1/models")
     async def models() -> Response:

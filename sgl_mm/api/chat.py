@@ -8,7 +8,7 @@ from sgl_mm.api.sampling import make_choices
 from sgl_mm.api.schemas import ChatRequest, ContentPart
 from sgl_mm.errors import RequestError
 from sgl_mm.multimodal.items import Modality
-from sgl_mm.runner.plan import Token
+from sgl_mm.sampling_params import Token
 from sgl_mm.tokenizer.chat_template import Conversation, Turn
 from sgl_mm.tokenizer.generation import Choice, Delta
 from sgl_mm.tokenizer.manager import TokenizerManager
@@ -38,6 +38,7 @@ class ChatReply(Reply):
 
 
 async def chat_completion(manager: TokenizerManager, body: ChatRequest) -> Frames:
+    manager.prompts.check_takes_prompts()
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     with manager.admit(body.n):
@@ -52,7 +53,8 @@ async def chat_completion(manager: TokenizerManager, body: ChatRequest) -> Frame
                 default_max_tokens=manager.defaults.max_new_tokens,
                 top_logprobs=body.top_logprobs if body.logprobs else None,
             )
-            async with aclosing(ChatReply(manager, body).frames(choices)) as frames:
+            warnings = [f"{p.param}: {m.warning}." for p, m in zip(parts, media, strict=True) if m.warning]
+            async with aclosing(ChatReply(manager, body, warnings).frames(choices)) as frames:
                 async for frame in frames:
                     yield frame
 
@@ -78,6 +80,12 @@ def _read_part(manager: TokenizerManager, part: ContentPart, param: str) -> str 
             return text
         case ContentPart(type="image_url", image_url=image) if image:
             return MediaPart(Modality.IMAGE, image.url, param, low_detail=image.detail == "low")
-        case ContentPart(type="text" | "refusal" | "image_url"):
+        case ContentPart(type="audio_url", audio_url=link) if link:
+            return MediaPart(Modality.AUDIO, link.url, param)
+        case ContentPart(type="input_audio", input_audio=audio) if audio:
+            return MediaPart(Modality.AUDIO, audio.data, param, inline=True)
+        case ContentPart(type="audio_embeds", audio_embeds=str(data)):
+            return MediaPart(Modality.AUDIO, data, param, inline=True, precomputed=True)
+        case ContentPart(type="text" | "refusal" | "image_url" | "audio_url" | "input_audio" | "audio_embeds"):
             raise RequestError(f"{param}: a part of type {part.type} needs the field `{part.type}`.", param=param)
     raise manager.media.unsupported(f"a part of type {part.type!r}", param)

@@ -9,7 +9,7 @@ from typing import Any
 from sgl_mm.api.replies import Frames, Json, Reply, token_text
 from sgl_mm.api.sampling import make_choices
 from sgl_mm.api.schemas import CompletionRequest
-from sgl_mm.runner.plan import Token
+from sgl_mm.sampling_params import Token
 from sgl_mm.tokenizer.generation import Delta
 from sgl_mm.tokenizer.manager import TokenizerManager
 from sgl_mm.tokenizer.prompt import Prompt
@@ -56,6 +56,7 @@ class CompletionReply(Reply):
 
 
 async def completion(manager: TokenizerManager, body: CompletionRequest) -> Frames:
+    manager.prompts.check_takes_prompts()
     is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
     given: Any = body.prompt if is_batch else [body.prompt]
     with manager.admit(len(given) * body.n):

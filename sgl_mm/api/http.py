@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import secrets
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 from fastapi import Request, Response
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -34,18 +36,44 @@ def error_response(error: RequestError) -> Response:
 
 
 async def read_body(request: Request, max_megabytes: int) -> bytes:
-    too_large = RequestError(f"The body is over {max_megabytes} MB, the limit of --max-body-mb.", status=413)
+    return b"".join([piece async for piece in _limited(request, max_megabytes, "--max-body-mb")])
+
+
+async def read_upload(request: Request, max_megabytes: int) -> tuple[dict[str, Any], IO[bytes]]:
+    """A form's fields, and its `file`, which the caller closes. A large one is kept on disk."""
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise RequestError("The body must be multipart/form-data, with the recording as `file`.", param="file")
+    pieces = _limited(request, max_megabytes, "--max-upload-mb")
+    try:
+        form = await MultiPartParser(request.headers, pieces, max_files=1, max_fields=64).parse()
+    except (MultiPartException, ValueError) as error:
+        raise RequestError(f"The form can't be read: {error}") from None
+    if not isinstance(upload := form.get("file"), UploadFile):
+        await form.close()
+        raise RequestError("file: the form has no such file.", param="file")
+    fields: dict[str, Any] = {}
+    for name, value in form.multi_items():
+        if not (isinstance(value, str) and value):
+            continue
+        if name.endswith("[]") or name == "timestamp_granularities":
+            fields.setdefault(name.removesuffix("[]") + "[]", []).append(value)
+        else:
+            fields[name.partition("[")[0]] = value
+    return {name.removesuffix("[]"): value for name, value in fields.items()}, upload.file
+
+
+async def _limited(request: Request, max_megabytes: int, flag: str) -> AsyncGenerator[bytes, None]:
+    too_large = RequestError(f"The body is over {max_megabytes} MB, the limit of {flag}.", status=413)
     if int(request.headers.get("content-length", 0)) > max_megabytes * MEGABYTE:
         raise too_large
-    pieces, size = [], 0
+    size = 0
     try:
         async for piece in request.stream():
             if (size := size + len(piece)) > max_megabytes * MEGABYTE:
                 raise too_large
-            pieces.append(piece)
+            yield piece
     except ClientDisconnect:
         raise RequestError("The body was cut off.") from None
-    return b"".join(pieces)
 
 
 class FramesResponse(Response):
@@ -79,7 +107,7 @@ class FramesResponse(Response):
             async with aclosing(self._frames) as frames:
                 async for frame in frames:
                     if not self._stream:
-                        whole = json_response(frame)
+                        whole = frame if isinstance(frame, Response) else json_response(frame)
                         continue
                     if not streaming:
                         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

@@ -7,12 +7,14 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
+from fastapi import Response
+
 from sgl_mm.api.schemas import GenerationRequest
 from sgl_mm.tokenizer.generation import Choice, Delta, generate
 from sgl_mm.tokenizer.manager import TokenizerManager
 
 Json = dict[str, Any]
-Frames = AsyncGenerator[Json, None]
+Frames = AsyncGenerator[Json | Response, None]  # a whole reply may be a ready response
 
 
 class Reply(ABC):
@@ -20,13 +22,14 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, manager: TokenizerManager, body: GenerationRequest) -> None:
+    def __init__(self, manager: TokenizerManager, body: GenerationRequest, warnings: Sequence[str] = ()) -> None:
         self._manager, self._options = manager, body
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": manager.model_name,
+            **({"warnings": warnings} if warnings else {}),
         }
 
     @abstractmethod

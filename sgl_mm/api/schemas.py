@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's generation routes. Unknown fields pass, unless they are known to change the answer."""
+"""The bodies of OpenAI's routes. Unknown fields pass, unless they are known to change the answer."""
 
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -89,13 +89,28 @@ class ImageURL(Schema):
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
+class AudioURL(Schema):
+    url: str
+
+
+class InputAudio(Schema):
+    data: str  # its `format` is not needed: the bytes decide
+
+
+def _as_url(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
+
+
 class ContentPart(Schema):
     unsupported = ImageURL.unsupported
 
     type: str
     text: str | None = None
     refusal: str | None = None
-    image_url: Annotated[ImageURL | None, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)] = None
+    image_url: Annotated[ImageURL | None, BeforeValidator(_as_url)] = None
+    audio_url: Annotated[AudioURL | None, BeforeValidator(_as_url)] = None
+    input_audio: InputAudio | None = None
+    audio_embeds: str | None = None
 
 
 def _as_parts(content: Any) -> Any:
@@ -138,6 +153,31 @@ class CompletionRequest(GenerationRequest):
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     add_special_tokens: bool = True
+
+
+class TranscriptionRequest(Schema):
+    """The fields of the form, but for its file."""
+
+    unsupported = {
+        **dict.fromkeys(("hotwords", "include", "keywords", "known_speaker_names", "known_speaker_references"), ()),
+        **dict.fromkeys(("languages", "max_completion_tokens", "min_p", "top_k"), ()),
+        **dict.fromkeys(("beam_size", "repetition_penalty", "top_p"), ("1", "1.0")),
+        **dict.fromkeys(("frequency_penalty", "presence_penalty"), ("0", "0.0")),
+        "chunking_strategy": ("auto",),
+    }
+
+    language: str | None = None
+    to_language: str | None = None
+    prompt: str = ""
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    temperature: float = Field(0, ge=0, le=2)
+    seed: int | None = None
+    stream: bool = False
+    timestamp_granularities: list[Literal["word", "segment"]] = []
+    max_line_width: int = Field(42, ge=8, le=1000)
+    max_line_count: int = Field(2, ge=1, le=10)
+    max_cue_seconds: float = Field(7, ge=2, le=60)
+    cache_salt: str | None = None
 
 
 S = TypeVar("S", bound=Schema)

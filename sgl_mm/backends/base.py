@@ -5,11 +5,13 @@ what flows between two ops of a block has the backend's `dtype`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +24,7 @@ class Activation(Enum):
     GELU = "gelu"
     GELU_TANH = "gelu_pytorch_tanh"
     RELU = "relu"
+    SIGMOID = "sigmoid"
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,14 @@ class LinearSpec:
     bias: Tensor | None = None
     activation: Activation = Activation.NONE
     gated: bool = False  # the result is activation(first half of the outputs) * second half
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class LoraSpec:
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -44,9 +55,18 @@ class PagedLayout(NamedTuple):
     """Where a step's sequences lie in the pool. All tensors are int32."""
 
     query_bounds: Tensor  # sequence i has the rows query_bounds[i]:query_bounds[i + 1]
-    key_bounds: Tensor  # and the slots key_slots[key_bounds[i]:key_bounds[i + 1]], those of its rows last
+    key_bounds: Tensor  # and the slots key_slots[key_bounds[i]:key_bounds[i + 1]]; if causal, its rows' own come last
     key_slots: Tensor
-    write_slots: Tensor  # a slot per row
+
+    @classmethod
+    def of(cls, queries: Iterable[int], keys: Iterable[int], key_slots: Tensor) -> "PagedLayout":
+        """From each sequence's numbers of queries and of keys."""
+        return cls(bounds_of(queries), bounds_of(keys), key_slots.int())
+
+
+def bounds_of(lengths: Iterable[int]) -> Tensor:
+    """Where sequences of these lengths start, end to end, and where the last one stops."""
+    return torch.from_numpy(np.array([0, *accumulate(lengths)], np.int32))
 
 
 class Backend(ABC):
@@ -76,12 +96,28 @@ class Backend(ABC):
         """Lay a weight out for `linear`, once."""
 
     @abstractmethod
-    def linear(self, x: Tensor, packed: Any, residual: Tensor | None = None, *, wide: bool = False) -> Tensor:
-        """activation(x @ weight.T + bias) + residual; float32 with a residual or with `wide`."""
+    def linear(
+        self,
+        x: Tensor,
+        packed: Any,
+        residual: Tensor | None = None,
+        update: Tensor | None = None,
+        *,
+        wide: bool = False,
+    ) -> Tensor:
+        """scale * activation(x @ weight.T + bias + update) + residual; float32 with a residual or with `wide`."""
 
     @abstractmethod
-    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-        """LayerNorm with a bias, RMSNorm without. The parameters are float32."""
+    def pack_lora(self, adapters: Sequence[LoraSpec | None]) -> Any:
+        """Lay out one linear's adapters for `lora`, once."""
+
+    @abstractmethod
+    def lora(self, x: Tensor, packed: Any, adapters: Tensor) -> Tensor:
+        """A linear's float32 `update`: each row's comes from the adapter that it names, and is zero for -1."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, *, wide: bool = False) -> Tensor:
+        """LayerNorm with a bias, RMSNorm without. The parameters are float32, and so is the result with `wide`."""
 
     @abstractmethod
     def rotary_kv_write(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, slots: Tensor) -> Tensor:
@@ -93,6 +129,10 @@ class Backend(ABC):
     @abstractmethod
     def paged_attention(self, q: Tensor, cache: KVCache, layout: PagedLayout, scale: float) -> Tensor:
         """Causal attention over the pool, as [rows, heads * head_dim]."""
+
+    @abstractmethod
+    def cross_attention(self, q: Tensor, cache: KVCache, layout: PagedLayout, scale: float) -> Tensor:
+        """Each row sees all of its sequence's slots. Queries and the result are [rows, heads * head_dim]."""
 
     @abstractmethod
     def ragged_attention(

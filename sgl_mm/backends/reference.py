@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sgl_mm.backends.base import Activation, Backend, KVCache, LinearSpec, PagedLayout
+from sgl_mm.backends.base import Activation, Backend, KVCache, LinearSpec, LoraSpec, PagedLayout
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
@@ -18,6 +18,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU: functional.gelu,
     Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
     Activation.RELU: functional.relu,
+    Activation.SIGMOID: torch.sigmoid,
 }
 
 
@@ -28,25 +29,46 @@ class ReferenceBackend(Backend):
         bias = None if spec.bias is None else spec.bias.to(self.dtype, copy=True)
         return replace(spec, weight=spec.weight.to(self.dtype, copy=True), bias=bias)
 
-    def linear(self, x: Tensor, packed: Any, residual: Tensor | None = None, *, wide: bool = False) -> Tensor:
+    def linear(
+        self,
+        x: Tensor,
+        packed: Any,
+        residual: Tensor | None = None,
+        update: Tensor | None = None,
+        *,
+        wide: bool = False,
+    ) -> Tensor:
         y = functional.linear(x.to(self.dtype), packed.weight, packed.bias)
-        return self._finish_linear(y, packed.activation, packed.gated, residual, wide)
+        return self._finish_linear(y if update is None else y + update, packed, residual, wide)
 
-    @staticmethod
-    def _finish_linear(y: Tensor, activation: Activation, gated: bool, residual: Tensor | None, wide: bool) -> Tensor:
-        if gated:
+    def _finish_linear(self, y: Tensor, spec: LinearSpec, residual: Tensor | None, wide: bool) -> Tensor:
+        if spec.gated:
             gate, up = y.chunk(2, dim=-1)
-            y = ACTIVATIONS[activation](gate) * up
+            y = ACTIVATIONS[spec.activation](gate) * up
         else:
-            y = ACTIVATIONS[activation](y)
+            y = ACTIVATIONS[spec.activation](y)
         if residual is not None:
-            return residual + y
-        return y.float() if wide else y
+            return residual.add(y, alpha=spec.scale)
+        y = y.to(torch.float32 if wide else self.dtype)
+        return y if spec.scale == 1 else y * spec.scale
 
-    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    def pack_lora(self, adapters: Sequence[LoraSpec | None]) -> Any:
+        return [spec and LoraSpec(spec.down.to(self.dtype), spec.up.to(self.dtype), spec.scale) for spec in adapters]
+
+    def lora(self, x: Tensor, packed: Any, adapters: Tensor) -> Tensor:
+        update = torch.zeros(len(x), next(len(spec.up) for spec in packed if spec))
+        for index, spec in enumerate(packed):
+            if spec:
+                rows = adapters == index
+                update[rows] = (x[rows].to(self.dtype) @ spec.down.T @ spec.up.T).float() * spec.scale
+        return update
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, *, wide: bool = False) -> Tensor:
         if bias is None:
-            return functional.rms_norm(x.float(), weight.shape, weight, eps).to(self.dtype)
-        return functional.layer_norm(x.float(), weight.shape, weight, bias, eps).to(self.dtype)
+            y = functional.rms_norm(x.float(), weight.shape, weight, eps)
+        else:
+            y = functional.layer_norm(x.float(), weight.shape, weight, bias, eps)
+        return y if wide else y.to(self.dtype)
 
     def rotary_kv_write(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, slots: Tensor) -> Tensor:
         _, kv_heads, head_dim = cache.keys.shape
@@ -66,6 +88,13 @@ class ReferenceBackend(Backend):
             queries, slots = q[rows], layout.key_slots[keys]
             causal = torch.ones(len(queries), len(slots), dtype=torch.bool).tril(len(slots) - len(queries))
             results.append(self._attend(queries, cache.keys[slots], cache.values[slots], causal, scale))
+        return torch.cat(results)
+
+    def cross_attention(self, q: Tensor, cache: KVCache, layout: PagedLayout, scale: float) -> Tensor:
+        q, results = q.unflatten(1, (-1, cache.keys.shape[2])), []
+        for rows, keys in zip(_slices(layout.query_bounds), _slices(layout.key_bounds), strict=True):
+            slots = layout.key_slots[keys]
+            results.append(self._attend(q[rows], cache.keys[slots], cache.values[slots], None, scale))
         return torch.cat(results)
 
     def ragged_attention(

@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 
 from sgl_mm.multimodal.items import MultimodalInputs
-from sgl_mm.runner.plan import Capacity, Token
-from sgl_mm.sampling_params import SamplingParams
+from sgl_mm.runner.plan import Capacity
+from sgl_mm.sampling_params import SamplingParams, Token
 from sgl_mm.server_args import ServerArgs
 
 FinishReason = Literal["stop", "length"]
@@ -18,9 +18,10 @@ class Message(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
 
 
 class Load(Message, frozen=True):
-    """The first message: the checkpoint is on disk."""
+    """The first message: the checkpoint's small files are on disk."""
 
     folder: str
+    hub_name: str | None
     args: ServerArgs
 
 
@@ -31,6 +32,8 @@ class Generate(Message, frozen=True):
     media: MultimodalInputs = MultimodalInputs()  # descriptions only: features are sent when asked for
     namespace: bytes = b""  # requests share KV only within one
     score_from: int | None = None  # the first prompt position whose logprob is wanted; at least 1
+    adapter: str | None = None
+    attention_maps: bool = False  # also say where in the cross-attended items each scored token looked
 
 
 class Abort(Message, frozen=True):
@@ -69,6 +72,7 @@ class Output(msgspec.Struct, frozen=True, omit_defaults=True):
     request_id: int
     cached_tokens: int = 0
     scored: list[Token] = []
+    attention_maps: np.ndarray | None = None  # scores, as [heads, scored tokens, positions]
     token: Token | None = None
     finish_reason: FinishReason | None = None
     failure: Failure | None = None

@@ -1,11 +1,23 @@
-"""Attention blocks for decoders and for encoders. Both add their result to the residual stream."""
+"""Attention blocks for decoders and for encoders. All add their result to the residual stream."""
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from sgl_mm.backends.base import Backend, KVCache, PagedLayout
 from sgl_mm.layers.linear import Linear
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+
+
+@dataclass(frozen=True)
+class CrossContext:
+    """Where a step's sequences find their encoders' keys and values."""
+
+    layout: PagedLayout
+    caches: list[KVCache]
+    queries: list[Tensor] | None = None  # if given, each layer leaves its queries here
 
 
 @dataclass(frozen=True)
@@ -14,33 +26,63 @@ class AttentionContext:
 
     cos_sin: Tensor
     layout: PagedLayout
+    write_slots: Tensor  # a slot for each row
     caches: list[KVCache]
+    adapters: Tensor  # an id for each row, or -1
+    cross: CrossContext | None = None
 
 
 class PagedAttention(nn.Module):
-    def __init__(
-        self, backend: Backend, cache_index: int, width: int, heads: int, kv_heads: int, head_dim: int, *, bias: bool
-    ) -> None:
+    """Causal self-attention, between two projections that its owner defines."""
+
+    def __init__(self, cache_index: int, qkv_proj: Linear, o_proj: Linear, scale: float) -> None:
         super().__init__()
-        self.backend, self.cache_index, self.scale = backend, cache_index, head_dim**-0.5
-        sizes = {"q_proj": heads * head_dim, "k_proj": kv_heads * head_dim, "v_proj": kv_heads * head_dim}
-        self.qkv_proj = Linear(backend, width, sizes, bias=bias)
-        self.o_proj = Linear(backend, heads * head_dim, width, bias=bias)
+        self.backend, self.cache_index, self.scale = qkv_proj.backend, cache_index, scale
+        self.qkv_proj, self.o_proj = qkv_proj, o_proj
 
     def forward(self, x: Tensor, residual: Tensor, context: AttentionContext) -> Tensor:
         cache, layout = context.caches[self.cache_index], context.layout
-        qkv = self.qkv_proj(x, wide=True)  # so that it is rounded once, after the rotation
-        q = self.backend.rotary_kv_write(qkv, context.cos_sin, cache, layout.write_slots)
-        return self.o_proj(self.backend.paged_attention(q, cache, layout, self.scale), residual)
+        qkv = self.qkv_proj(x, None, context.adapters, wide=True)  # so that it is rounded once, after the rotation
+        q = self.backend.rotary_kv_write(qkv, context.cos_sin, cache, context.write_slots)
+        return self.o_proj(self.backend.paged_attention(q, cache, layout, self.scale), residual, context.adapters)
+
+
+class CrossAttention(nn.Module):
+    """From a decoder to an encoder's output, whose keys and values are stored once per request."""
+
+    def __init__(self, backend: Backend, cache_index: int, width: int, heads: int) -> None:
+        super().__init__()
+        self.backend, self.cache_index, self.scale = backend, cache_index, (width // heads) ** -0.5
+        self.q_proj = Linear(backend, width, width, bias=True)
+        self.kv_proj = Linear(backend, width, dict.fromkeys(_QKV[1:], width), bias=["v_proj"])
+        self.out_proj = Linear(backend, width, width, bias=True)
+
+    def store(self, encoded: Tensor, caches: list[KVCache], slots: Tensor) -> None:
+        no_angles = torch.empty(len(encoded), 0)
+        self.backend.rotary_kv_write(self.kv_proj(encoded, wide=True), no_angles, caches[self.cache_index], slots)
+
+    def forward(self, x: Tensor, residual: Tensor, context: AttentionContext) -> Tensor:
+        cross = context.cross
+        assert cross
+        q = self.q_proj(x, None, context.adapters)
+        if cross.queries is not None:
+            cross.queries.append(q)
+        attended = self.backend.cross_attention(q, cross.caches[self.cache_index], cross.layout, self.scale)
+        return self.out_proj(attended, residual, context.adapters)
 
 
 class EncoderAttention(nn.Module):
-    def __init__(self, backend: Backend, width: int, heads: int) -> None:
+    def __init__(self, backend: Backend, width: int, heads: int, *, key_bias: bool = True) -> None:
         super().__init__()
         self.backend, self.heads, self.scale = backend, heads, (width // heads) ** -0.5
-        self.qkv_proj = Linear(backend, width, dict.fromkeys(("q_proj", "k_proj", "v_proj"), width), bias=True)
+        self.qkv_proj = Linear(backend, width, dict.fromkeys(_QKV, width), bias=key_bias or _QKV[::2])
         self.out_proj = Linear(backend, width, width, bias=True)
 
-    def forward(self, x: Tensor, residual: Tensor, bounds: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor, sequences: Tensor | PagedLayout) -> Tensor:
+        """`sequences` is their bounds, or a layout where only some of their rows are keys."""
         q, k, v = self.qkv_proj(x).unflatten(1, (3, self.heads, -1)).unbind(1)
-        return self.out_proj(self.backend.ragged_attention(q, k, v, bounds, self.scale), residual)
+        if isinstance(sequences, PagedLayout):
+            attended = self.backend.cross_attention(q.flatten(1), KVCache(k, v), sequences, self.scale)
+        else:
+            attended = self.backend.ragged_attention(q, k, v, sequences, self.scale)
+        return self.out_proj(attended, residual)

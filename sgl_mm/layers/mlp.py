@@ -17,11 +17,13 @@ class MLP(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    def __init__(self, backend: Backend, width: int, hidden: int, activation: Activation, *, bias: bool) -> None:
+    def __init__(
+        self, backend: Backend, width: int, hidden: int, activation: Activation, *, bias: bool, scale: float
+    ) -> None:
         super().__init__()
         sizes = {"gate_proj": hidden, "up_proj": hidden}
-        self.gate_up_proj = Linear(backend, width, sizes, bias=bias, activation=activation, gated=True)
-        self.down_proj = Linear(backend, hidden, width, bias=bias)
+        self.gate_up_proj = Linear(backend, width, sizes, bias=bias, activation=activation, gate=0)
+        self.down_proj = Linear(backend, hidden, width, bias=bias, scale=scale)
 
-    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self.down_proj(self.gate_up_proj(x), residual)
+    def forward(self, x: Tensor, residual: Tensor, adapters: Tensor) -> Tensor:
+        return self.down_proj(self.gate_up_proj(x, None, adapters), residual, adapters)

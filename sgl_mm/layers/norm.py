@@ -1,4 +1,4 @@
-"""Norms. They read the float32 residual stream, and give the backend's dtype."""
+"""Norms. They read the float32 residual stream, and give the backend's dtype unless `wide`."""
 
 from collections.abc import Mapping
 
@@ -23,8 +23,8 @@ class RMSNorm(WeightedLayer):
         self.weight, *bias = (tensor.to(torch.float32, copy=True) for tensor in tensors.values())
         self.bias = bias[0] if bias else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.backend.norm(x, self.weight, self.bias, self.eps)
+    def forward(self, x: Tensor, *, wide: bool = False) -> Tensor:
+        return self.backend.norm(x, self.weight, self.bias, self.eps, wide=wide)
 
 
 class LayerNorm(RMSNorm):

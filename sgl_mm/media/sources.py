@@ -49,6 +49,10 @@ class MediaReader:
             return await asyncio.to_thread(decode_base64, source)
         raise RequestError(f"{scheme}: URLs are not supported; use data:, http:, https: or file:")
 
+    async def read_inline(self, source: str) -> bytes:
+        """For a field that holds base64, and so is never a path."""
+        return await asyncio.to_thread(_read_data_url if source.startswith("data:") else decode_base64, source)
+
     def _read_file(self, source: str, allowance: ByteAllowance) -> bytes:
         if self._folder is None:
             raise RequestError("local files are off; the operator can allow a folder with --allowed-local-media-path")
@@ -82,8 +86,8 @@ def _read_data_url(url: str) -> bytes:
 
 
 def _is_path(source: str) -> bool:
-    """As opposed to bare base64, which has no dots, and starts with a slash only for a JPEG."""
-    rooted = source.startswith("/") and not source.startswith("/9j/")
+    """As opposed to bare base64, which has no dots, and starts with a slash only for JPEG, MP3 and AAC."""
+    rooted = source.startswith("/") and not source.startswith(("/9j/", "//"))
     return len(source) <= _LONGEST_PATH and (rooted or "." in source)
 
 

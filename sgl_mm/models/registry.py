@@ -10,10 +10,14 @@ from sgl_mm.errors import StartupError
 
 @dataclass(frozen=True)
 class Family:
-    """A folder of sgl_mm.models, whose model.py and processor.py hold `{prefix}Model` and `{prefix}Processor`."""
+    """A folder of sgl_mm.models, whose model.py and processor.py hold `{prefix}Model` and `{prefix}Processor`.
+
+    A family that transcribes also has a transcriber.py, with `{prefix}Transcriber`.
+    """
 
     folder: str
     prefix: str
+    transcribes: bool = False
 
     def model_class(self) -> Any:
         return resolve_name(f"sgl_mm.models.{self.folder}.model:{self.prefix}Model")
@@ -21,11 +25,17 @@ class Family:
     def processor_class(self) -> Any:
         return resolve_name(f"sgl_mm.models.{self.folder}.processor:{self.prefix}Processor")
 
+    def transcriber_class(self) -> Any:
+        return resolve_name(f"sgl_mm.models.{self.folder}.transcriber:{self.prefix}Transcriber")
+
 
 FAMILIES = {
+    "GraniteSpeechForConditionalGeneration": Family("granite_speech", "GraniteSpeech", transcribes=True),
     "Idefics3ForConditionalGeneration": Family("smolvlm", "SmolVLM"),
     "LlamaForCausalLM": Family("llama", "Llama"),
     "SmolVLMForConditionalGeneration": Family("smolvlm", "SmolVLM"),
+    "UltravoxModel": Family("ultravox", "Ultravox", transcribes=True),
+    "WhisperForConditionalGeneration": Family("whisper", "Whisper", transcribes=True),
 }
 
 

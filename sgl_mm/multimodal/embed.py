@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from sgl_mm.multimodal.items import Modality, MultimodalDataItem, Placement
@@ -44,7 +45,10 @@ def encode_items(
 ) -> dict[bytes, str]:
     batches = defaultdict(list)
     for item in items:
-        batches[item.modality].append(item)
+        if item.precomputed:
+            cache[item.digest] = torch.tensor(item.feature)
+        else:
+            batches[item.modality].append(item)
     failures: dict[bytes, str] = {}
     for modality, batch in batches.items():
         failures |= _encode(feature_functions[modality], batch, cache)

@@ -30,6 +30,8 @@ class MultimodalDataItem:
     pad_value: int  # stands for the item's tokens in the radix cache
     spans: tuple[Span, ...]  # its embedding's rows are dealt to these, in order
     cost: int  # positions that the encoder computes
+    padding: int = 0  # frames at the feature's end that only pad it
+    precomputed: bool = False  # the feature is the embedding itself
     feature: np.ndarray | None = None  # present only on the way to the encoder
 
     @property
@@ -71,9 +73,11 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class MultimodalInputs:
-    """A request's items, ordered by where they start in its prompt."""
+    """A request's items, ordered by where they start."""
 
     items: tuple[MultimodalDataItem, ...] = ()
+    # Read through cross-attention instead. Their spans count positions of that other sequence.
+    cross_items: tuple[MultimodalDataItem, ...] = ()
 
     def cache_ids(self, input_ids: list[int]) -> list[int]:
         """The prompt as the radix cache sees it. Placeholders alone would make all pictures look alike."""

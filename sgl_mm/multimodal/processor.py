@@ -1,6 +1,6 @@
 """What the tokenizer process needs from a family: how its media become items and prompt text."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +20,13 @@ class Piece:
     feature_digest: bytes
     span_lengths: tuple[int, ...]
     cost: int
+    padding: int = 0
+    precomputed: bool = False
 
     @classmethod
-    def of(cls, feature: np.ndarray, tokens: int, cost: int) -> "Piece":
+    def of(cls, feature: np.ndarray, tokens: int, cost: int, *, padding: int = 0, precomputed: bool = False) -> "Piece":
         """A piece with one span."""
-        return cls(feature, feature_digest(feature), (tokens,), cost)
+        return cls(feature, feature_digest(feature), (tokens,), cost, padding, precomputed)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class ProcessedMedium:
     modality: Modality
     markup: str  # replaces the placeholder; it has one fill token for each span of each piece
     pieces: tuple[Piece, ...]
+    warning: str | None = None  # about the file, for the reply
 
     @property
     def nbytes(self) -> int:
@@ -52,11 +55,22 @@ class Processor:
         self.fill_tokens: Mapping[Modality, str] = {}  # the token whose embedding an item's rows replace
         self.markup_tokens: tuple[str, ...] = ()  # the other tokens that mark media
         self.part_separator = "\n"  # joins a message's parts, where the template takes only a string
+        self.precomputable: Collection[Modality] = ()  # whose embeddings a request may bring; each is one bare span
+        self.takes_prompts = True  # false where only the transcription routes can build one
+
+    def adapter(self, modalities: Collection[Modality]) -> str | None:
+        """The model's own adapter for a request with such media."""
+        return None
 
     def settings(self, modality: Modality, low_detail: bool, overrides: Mapping[str, Any]) -> Any:
         """All that changes preprocessing, as a msgspec struct. Raises ValueError for a bad override."""
-        raise NotImplementedError
+        if overrides:
+            raise ValueError(f"this model has no setting `{next(iter(overrides))}`")
 
     def process_image(self, image: Image.Image, settings: Any) -> ProcessedMedium:
         """From upright RGB pixels."""
+        raise NotImplementedError
+
+    def process_audio(self, samples: np.ndarray) -> ProcessedMedium:
+        """From float32 mono at 16 kHz."""
         raise NotImplementedError

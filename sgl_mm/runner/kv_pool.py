@@ -1,24 +1,34 @@
-"""Sizes the KV pool. Which slot holds what is the scheduler's business."""
+"""Sizes the KV pools. Which slot holds what is the scheduler's business."""
 
 import torch
 
 from sgl_mm.errors import StartupError
 from sgl_mm.host import available_memory
 from sgl_mm.models.base import DecoderShape
+from sgl_mm.runner.plan import Capacity
+from sgl_mm.server_args import ServerArgs
 
-DEFAULT_SLOTS = 32768
+DEFAULT_SLOTS = 24576
+DEFAULT_CROSS_REQUESTS = 16
 
 
-def slot_bytes(shape: DecoderShape, dtype: torch.dtype) -> int:
-    return 2 * shape.layers * shape.kv_heads * shape.head_dim * dtype.itemsize
-
-
-def choose_slots(asked: int | None, context_length: int, bytes_per_slot: int) -> int:
+def choose_capacity(shape: DecoderShape, dtype: torch.dtype, args: ServerArgs) -> Capacity:
     """By default room for a whole context and for many short ones, in at most half of the free memory."""
-    fitting = available_memory() // bytes_per_slot
-    slots = asked or min(max(context_length, DEFAULT_SLOTS), fitting // 2)
-    if not 0 < slots <= fitting:
+    context_length = args.context_length or shape.max_positions
+    if context_length > shape.max_positions:
+        raise StartupError(f"--context-length is {context_length}, and the model's limit is {shape.max_positions}.")
+    layer_bytes, memory = 2 * shape.kv_heads * shape.head_dim * dtype.itemsize, available_memory()
+    slot_bytes, cross_bytes, cross_slots = shape.layers * layer_bytes, shape.cross_layers * layer_bytes, 0
+    wanted = max(context_length, DEFAULT_SLOTS)
+    if cross_bytes:
+        requests = min(DEFAULT_CROSS_REQUESTS, memory // 4 // (shape.cross_length * cross_bytes))
+        cross_slots = args.max_cross_tokens or max(requests, 1) * shape.cross_length
+        memory -= cross_slots * cross_bytes
+        wanted = context_length * -(-cross_slots // shape.cross_length)  # no more requests can run
+    slots = args.max_total_tokens or min(wanted, memory // 2 // slot_bytes)
+    if not 0 < slots * slot_bytes <= memory:
+        fitting = max(memory // slot_bytes, 0)
         raise StartupError(
             f"There is memory for the keys and values of only {fitting} tokens; lower --max-total-tokens."
         )
-    return slots
+    return Capacity(slots, min(context_length, slots), shape.vocab_size, shape.width, cross_slots)

@@ -14,14 +14,17 @@ from sgl_mm.backends.base import Backend
 from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
 from sgl_mm.layers.base import Shape, WeightedLayer
+from sgl_mm.layers.linear import Linear
 from sgl_mm.models.base import Model
 from sgl_mm.models.registry import family_of
+from sgl_mm.runner.adapters import load_adapters
 
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 
 
 class _Stored(NamedTuple):
     file: Path
+    name: str
     shape: Shape
     dtype: str
 
@@ -32,6 +35,12 @@ def load_model(checkpoint: Checkpoint, backend: Backend, *, dummy: bool = False)
     read = _random_tensor if dummy else _checked_reader(checkpoint, model, layers.values())
     for layer, wanted in tqdm(layers.items(), "Loading weights", unit="layer", mininterval=0.5):
         layer.load({name: read(name, shape) for name, shape in wanted.items()})
+    if not dummy:
+        in_layers = set(model.decoder.layers.modules())
+        linears = {
+            layer: wanted for layer, wanted in layers.items() if isinstance(layer, Linear) and layer in in_layers
+        }
+        load_adapters(list(model.adapters.values()), linears)
     return model
 
 
@@ -58,7 +67,10 @@ def _random_tensor(name: str, shape: Shape) -> Tensor:
 def _checked_reader(
     checkpoint: Checkpoint, model: Model, layers: Iterable[Mapping[str, Shape]]
 ) -> Callable[[str, Shape], Tensor]:
-    stored = _read_headers(checkpoint.weight_files())
+    stored: dict[str, _Stored] = {}
+    for source, rename in model.weight_sources:
+        source.download(source.weight_files())
+        stored |= {rename(name): entry for name, entry in _read_headers(source.weight_files()).items()}
     wanted = {name: shape for layer in layers for name, shape in layer.items()}
     found = {name: stored[name] for name in wanted if name in stored}
     unused = (name for name in stored if name not in wanted)
@@ -80,7 +92,7 @@ def _checked_reader(
     def read(name: str, shape: Shape) -> Tensor:
         # Opened each time: a mapping that stayed would hold the whole file in memory beside the packed weights.
         with safe_open(stored[name].file, "pt") as file:
-            return file.get_tensor(name)
+            return file.get_tensor(stored[name].name)
 
     return read
 
@@ -92,7 +104,7 @@ def _read_headers(paths: list[Path]) -> dict[str, _Stored]:
             with safe_open(path, "pt") as file:
                 for name in file.offset_keys():
                     view = file.get_slice(name)
-                    stored[name] = _Stored(path, tuple(view.get_shape()), view.get_dtype())
+                    stored[name] = _Stored(path, name, tuple(view.get_shape()), view.get_dtype())
         except (OSError, SafetensorError) as error:
             raise StartupError(f"The weights in {path} can't be read: {error}") from error
     return stored

@@ -1,27 +1,27 @@
-"""Owns every tensor: weights, the KV pool and cached embeddings."""
+"""Owns every tensor: weights, the KV pools and cached embeddings."""
 
 import logging
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 
+import msgspec
 import torch
 from torch import Tensor
 
 from sgl_mm.backends.base import Backend
 from sgl_mm.backends.cpu.select import create_cpu_backend
 from sgl_mm.checkpoint import Checkpoint
-from sgl_mm.errors import StartupError
 from sgl_mm.host import cpu_quota
-from sgl_mm.layers.attention import AttentionContext
+from sgl_mm.layers.attention import AttentionContext, CrossContext
 from sgl_mm.models.base import Model
 from sgl_mm.multimodal.embed import FeatureFunction, encode_items, general_mm_embed_routine
 from sgl_mm.multimodal.items import Modality, MultimodalDataItem
 from sgl_mm.runner.forward_batch import ForwardBatch
-from sgl_mm.runner.kv_pool import choose_slots, slot_bytes
+from sgl_mm.runner.kv_pool import choose_capacity
 from sgl_mm.runner.loader import load_model
-from sgl_mm.runner.plan import Capacity, Chunk, ChunkResult, StepPlan, StepResult
+from sgl_mm.runner.plan import Chunk, ChunkResult, StepPlan, StepResult
 from sgl_mm.runner.sampler import sample
 from sgl_mm.server_args import ServerArgs
 
@@ -33,15 +33,13 @@ MAX_REPEATED_BATCH = 64
 class ModelRunner:
     def __init__(self, model: Model, backend: Backend, args: ServerArgs) -> None:
         shape = model.decoder.shape
-        context_length = args.context_length or shape.max_positions
-        if context_length > shape.max_positions:
-            raise StartupError(f"--context-length is {context_length}, and the model's limit is {shape.max_positions}.")
-        slots = choose_slots(args.max_total_tokens, context_length, slot_bytes(shape, backend.storage_dtype))
-        self.model = model
-        self.capacity = Capacity(slots, min(context_length, slots), shape.vocab_size, shape.width * 4)
+        self.model, self._backend = model, backend
+        self.capacity = capacity = choose_capacity(shape, backend.storage_dtype, args)
         self.embedding_cache: dict[bytes, Tensor] = {}
-        self._kv_pool = [backend.allocate_kv(slots, shape.kv_heads, shape.head_dim) for _ in range(shape.layers)]
-        self._backend = backend
+        allocate = partial(backend.allocate_kv, kv_heads=shape.kv_heads, head_dim=shape.head_dim)
+        self._kv_pool = [allocate(capacity.kv_slots) for _ in range(shape.layers)]
+        self._cross_pool = [allocate(capacity.cross_slots) for _ in range(shape.cross_layers)]
+        self._adapter_ids = {name: index for index, name in enumerate([None, *model.adapters], -1)}
         self._results: deque[StepResult] = deque()
 
     @classmethod
@@ -87,7 +85,7 @@ class ModelRunner:
             return ChunkResult(error=str(error))
 
     def _run(self, chunks: Sequence[Chunk], items: Sequence[MultimodalDataItem]) -> StepResult:
-        decoder, batch = self.model.decoder, ForwardBatch.of(chunks)
+        decoder, batch = self.model.decoder, ForwardBatch.of(chunks, self._adapter_ids)
         embeddings, failures = general_mm_embed_routine(
             batch.input_ids,
             decoder.embed_tokens,
@@ -96,14 +94,32 @@ class ModelRunner:
             batch.placements,
             self.embedding_cache,
         )
-        context = AttentionContext(decoder.rotary(batch.positions), batch.layout, self._kv_pool)
+        self._project_cross_items(chunks, failures)
+        queries: list[Tensor] | None = [] if any(chunk.attention_maps for chunk in chunks) else None
+        cross = CrossContext(batch.cross_layout, self._cross_pool, queries) if batch.cross_layout else None
+        embeddings, cos_sin = decoder.position(embeddings, batch.positions)
+        context = AttentionContext(cos_sin, batch.layout, batch.write_slots, self._kv_pool, batch.adapters, cross)
         forward = partial(decoder, embeddings, context, batch.logit_rows)
-        if len(embeddings) == len(chunks) == len(batch.logit_rows) <= MAX_REPEATED_BATCH:
-            inputs = (embeddings, context.cos_sin, *batch.layout, batch.logit_rows)
+        if len(embeddings) == len(chunks) == len(batch.logit_rows) <= MAX_REPEATED_BATCH and queries is None:
+            inputs = (embeddings, cos_sin, *batch.decoder_inputs())
             logits = self._backend.run_repeated((decoder, len(chunks)), forward, inputs)
         else:
             logits = forward()
-        return StepResult(sample(logits, chunks), failures)
+        results = sample(logits, chunks, self.model.apply_rules)
+        if queries:
+            for index, rows in enumerate(batch.logit_rows.split([chunk.num_logits for chunk in chunks])):
+                if (chunk := chunks[index]).attention_maps and chunk.targets:
+                    own = [layer[rows[: len(chunk.targets)]] for layer in queries]
+                    maps = decoder.attention_maps(own, self._cross_pool, _cross_slots(chunk))
+                    results[index] = msgspec.structs.replace(results[index], attention_maps=maps.half().numpy())
+        return StepResult(results, failures)
+
+    def _project_cross_items(self, chunks: Sequence[Chunk], failed: Container[bytes]) -> None:
+        for chunk in chunks:
+            for digest, source, target, rows in chunk.cross_placements:
+                if digest not in failed:
+                    encoded, slots = self.embedding_cache[digest], _cross_slots(chunk)[target : target + rows]
+                    self.model.decoder.store_cross(encoded[source : source + rows], self._cross_pool, slots)
 
     def _feature_functions(self) -> dict[Modality, FeatureFunction]:
         return {
@@ -111,3 +127,7 @@ class ModelRunner:
             Modality.VIDEO: self.model.get_video_feature,
             Modality.AUDIO: self.model.get_audio_feature,
         }
+
+
+def _cross_slots(chunk: Chunk) -> Tensor:
+    return torch.frombuffer(bytearray(chunk.cross_slots), dtype=torch.int32)

@@ -3,9 +3,10 @@
 from typing import Protocol
 
 import msgspec
+import numpy as np
 
 from sgl_mm.multimodal.items import MultimodalDataItem, Placement
-from sgl_mm.sampling_params import SamplingParams
+from sgl_mm.sampling_params import SamplingParams, Token
 
 
 class Capacity(msgspec.Struct, frozen=True):
@@ -14,14 +15,19 @@ class Capacity(msgspec.Struct, frozen=True):
     kv_slots: int
     context_length: int
     vocab_size: int
-    embedding_row_bytes: int
+    width: int  # of an embedding
+    cross_slots: int = 0
+
+    @property
+    def embedding_row_bytes(self) -> int:
+        return 4 * self.width
 
 
 class Draw(msgspec.Struct, frozen=True):
     """Asks for the token that follows a chunk."""
 
     num_generated: int
-    history: list[int]  # the prompt and the reply so far; empty unless a penalty needs them
+    history: list[int]  # the prompt and the reply so far; empty unless a penalty or a rule needs them
 
 
 class Chunk(msgspec.Struct, frozen=True):
@@ -36,6 +42,10 @@ class Chunk(msgspec.Struct, frozen=True):
     logits_from: int  # logits are taken from this position on: one row per target, then one for the draw
     targets: list[int]  # tokens that are known already, and whose logprobs are wanted
     draw: Draw | None
+    adapter: str | None = None
+    cross_slots: bytes = b""  # int32, in the cross-KV pool
+    cross_placements: list[Placement] = []  # rows to project into those slots first
+    attention_maps: bool = False
 
     @property
     def stop(self) -> int:
@@ -52,16 +62,11 @@ class StepPlan(msgspec.Struct, frozen=True):
     evict: list[bytes]  # embeddings to drop first
 
 
-class Token(msgspec.Struct, frozen=True, array_like=True):
-    id: int
-    logprob: float | None = None
-    top: list[tuple[int, float]] = []
-
-
 class ChunkResult(msgspec.Struct, frozen=True):
     scored: list[Token] = []
     drawn: Token | None = None
     error: str | None = None
+    attention_maps: np.ndarray | None = None
 
 
 class StepResult(msgspec.Struct, frozen=True):

@@ -2,37 +2,36 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
 
-from sgl_mm.runner.plan import Chunk, ChunkResult, Draw, Token
-from sgl_mm.sampling_params import SamplingParams
+from sgl_mm.runner.plan import Chunk, ChunkResult, Draw
+from sgl_mm.sampling_params import SamplingParams, Token
 
+Rules = Callable[[np.ndarray, list[int], int], np.ndarray]  # like `Model.apply_rules`
 _GREEDY_BELOW = 1e-5
 _FIRST_CANDIDATES = 256
 
 
-def sample(logits: Tensor, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+def sample(logits: Tensor, chunks: Sequence[Chunk], rules: Rules) -> list[ChunkResult]:
     """`logits` has the wanted rows of all chunks, end to end. Rows are short, and numpy has less overhead on them."""
     rows = iter(logits.numpy())
-    return [_sample_chunk([next(rows) for _ in range(chunk.num_logits)], chunk) for chunk in chunks]
+    return [_sample_chunk([next(rows) for _ in range(chunk.num_logits)], chunk, rules) for chunk in chunks]
 
 
-def _sample_chunk(rows: list[np.ndarray], chunk: Chunk) -> ChunkResult:
+def _sample_chunk(rows: list[np.ndarray], chunk: Chunk, rules: Rules) -> ChunkResult:
     if not all(math.isfinite(row.max()) for row in rows):
         return ChunkResult(error="the model's output is not finite")
     params = chunk.sampling
-    scored = [
-        _describe(row, target, params.top_logprobs or 0) for row, target in zip(rows, chunk.targets, strict=False)
-    ]
+    scored = [_describe(row, target, params) for row, target in zip(rows, chunk.targets, strict=False)]
     if chunk.draw is None:
         return ChunkResult(scored)
+    if params.model_rules:
+        rows[-1] = rules(rows[-1], chunk.draw.history, chunk.draw.num_generated)
     token = _choose(_adjust(rows[-1], params, chunk.draw), params, chunk.draw)
-    return ChunkResult(
-        scored, Token(token) if params.top_logprobs is None else _describe(rows[-1], token, params.top_logprobs)
-    )
+    return ChunkResult(scored, Token(token) if params.top_logprobs is None else _describe(rows[-1], token, params))
 
 
 def _adjust(logits: np.ndarray, params: SamplingParams, draw: Draw) -> np.ndarray:
@@ -94,8 +93,8 @@ def _largest(values: np.ndarray, count: int) -> np.ndarray:
     return ids[np.argsort(-values[ids], kind="stable")]
 
 
-def _describe(logits: np.ndarray, token: int, top: int) -> Token:
+def _describe(logits: np.ndarray, token: int, params: SamplingParams) -> Token:
     peak = float(logits.max())
     log_total = peak + math.log(np.exp(logits - peak).sum())
-    best = _largest(logits, top).tolist() if top else []
+    best = (_largest(logits, params.top_logprobs).tolist() if params.top_logprobs else []) + params.logprob_ids
     return Token(token, float(logits[token]) - log_total, [(other, float(logits[other]) - log_total) for other in best])

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from sgl_mm.ipc.messages import Features, FetchFeatures
@@ -33,6 +34,8 @@ class EncoderPlanner:
     def reach(self, request: Request, stop: int, *, is_oldest: bool) -> int:
         """How far towards `stop` the request gets in this step: up to the first item that it can't have yet."""
         start = request.num_scheduled
+        if not all(self._secure(item, request, is_oldest) for item in request.unprojected):
+            stop = start
         for item in request.items_between(start, stop):
             if not self._secure(item, request, is_oldest):
                 stop = max(start, item.start)
@@ -64,7 +67,9 @@ class EncoderPlanner:
                 self._fetches[digest].feature = feature
 
     def unpin_consumed(self, request: Request) -> None:
-        for item in [item for item in request.pinned if item.stop <= request.num_confirmed]:
+        for item in [
+            item for item in request.pinned if item.stop <= request.num_confirmed or item in request.cross_items
+        ]:
             request.pinned.remove(item)
             self.cache.unpin(item.digest)
 
@@ -105,7 +110,7 @@ class EncoderPlanner:
 
     def _fetch_ahead(self, request: Request) -> None:
         digests, cost = [], 0
-        for item in request.items_between(request.num_scheduled, request.num_known):
+        for item in chain(request.unprojected, request.items_between(request.num_scheduled, request.num_known)):
             if item.digest in self.cache:
                 self.cache.touch(item.digest)
                 continue

@@ -1,20 +1,19 @@
-"""The accounts of the KV pool: a slot is free, or one request's own, or in the radix cache."""
+"""The accounts of the KV pools: a slot is free, or one request's own, or in the radix cache."""
 
-from sgl_mm.scheduler.radix_cache import RadixCache, Slots, no_slots
+from sgl_mm.scheduler.radix_cache import RadixCache
 from sgl_mm.scheduler.request import Request
+from sgl_mm.scheduler.slot_pool import SlotPool, no_slots
 
 
 class KVManager:
-    def __init__(self, capacity: int, *, reuse_prefixes: bool) -> None:
+    def __init__(self, capacity: int, cross_capacity: int, *, reuse_prefixes: bool) -> None:
         self.capacity, self.reuse_prefixes = capacity, reuse_prefixes
         self.tree = RadixCache()
-        # Used from the end, so freed slots go out before fresh ones and the pool's memory grows only as needed.
-        self._free = no_slots()
-        self._free.extend(range(capacity - 1, -1, -1))
+        self._pool, self.cross_pool = SlotPool(capacity), SlotPool(cross_capacity)
 
     @property
     def available(self) -> int:
-        return len(self._free) + self.tree.evictable
+        return self._pool.num_free + self.tree.evictable
 
     def reusable_length(self, request: Request) -> int:
         return self.tree.match_length(request.namespace, request.cache_ids, request.logits_from)
@@ -23,13 +22,12 @@ class KVManager:
         """Start a request from its longest cached prefix."""
         request.node, request.slots = self.tree.acquire(request.namespace, request.cache_ids, request.logits_from)
         request.num_confirmed = request.num_scheduled
+        request.cross_slots, request.unprojected = self.cross_pool.take(request.cross_length), request.cross_items
 
     def allocate(self, request: Request, count: int) -> None:
-        if count > len(self._free):
-            self._give_back(self.tree.evict(count - len(self._free)))
-        assert 0 < count <= len(self._free), "admission and retraction keep room for every known token"
-        request.slots += self._free[: -count - 1 : -1]
-        del self._free[-count:]
+        if count > self._pool.num_free:
+            self._pool.give_back(self.tree.evict(count - self._pool.num_free))
+        request.slots += self._pool.take(count)
 
     def share(self, request: Request) -> None:
         """Put a request's confirmed tokens in the tree. Where it has them already, switch to its copy."""
@@ -44,13 +42,13 @@ class KVManager:
 
     def free_spare(self, request: Request) -> None:
         if request.spare_slots and not request.steps_in_flight:
-            self._give_back(request.spare_slots)
+            self._pool.give_back(request.spare_slots)
             request.spare_slots = no_slots()
 
     def truncate(self, request: Request, length: int) -> None:
         """Keep the KV of at most `length` tokens."""
         assert request.node and not request.steps_in_flight
-        self._give_back(request.slots[max(length, request.num_shared) :])
+        self._pool.give_back(request.slots[max(length, request.num_shared) :])
         del request.slots[length:]
         request.num_confirmed = min(request.num_confirmed, length)
         if length < request.num_shared:
@@ -64,18 +62,18 @@ class KVManager:
         self.truncate(request, request.num_shared)
         assert request.node
         self.tree.release(request.node)
-        request.node, request.slots, request.num_confirmed = None, no_slots(), 0
+        self.cross_pool.give_back(request.cross_slots)
+        request.node, request.slots, request.cross_slots, request.num_confirmed = None, no_slots(), no_slots(), 0
 
     def flush(self) -> None:
-        self._give_back(self.tree.evict(self.tree.evictable))
+        self._pool.give_back(self.tree.evict(self.tree.evictable))
 
     def audit_idle(self) -> None:
+        if self.cross_pool.num_free != self.cross_pool.capacity:
+            raise RuntimeError(f"cross-KV slots leaked: {self.cross_pool.num_free} free of {self.cross_pool.capacity}")
         nodes = list(self.tree.nodes())
         cached, held = sum(len(node.slots) for node in nodes), sum(node.locks > 0 for node in nodes)
-        if held or not (self.capacity - len(self._free) == cached == self.tree.size == self.tree.evictable):
+        if held or not (self.capacity - self._pool.num_free == cached == self.tree.size == self.tree.evictable):
             raise RuntimeError(
-                f"KV slots leaked: {len(self._free)} free and {cached} cached of {self.capacity}, {held} nodes held"
+                f"KV slots leaked: {self._pool.num_free} free and {cached} cached of {self.capacity}, {held} nodes held"
             )
-
-    def _give_back(self, slots: Slots) -> None:
-        self._free += slots[::-1]

@@ -23,12 +23,12 @@ def main(folder: Path) -> None:
     threading.Thread(target=_follow_parent, args=(folder,), daemon=True).start()
     configure_logging()
     channel = scheduler_channel(folder)
-    from sgl_mm.runner.model_runner import ModelRunner  # torch loads while our parent downloads
+    from sgl_mm.runner.model_runner import ModelRunner  # torch loads while our parent finds the checkpoint
 
     (load,) = channel.receive_all(wait=True)
     assert isinstance(load, messages.Load)
     try:
-        runner = ModelRunner.load(Checkpoint(Path(load.folder)), load.args)
+        runner = ModelRunner.load(Checkpoint(Path(load.folder), load.hub_name), load.args)
     except StartupError as error:
         channel.send(messages.LoadFailed(str(error)))
         signal.pause()  # our parent reports it, and ends us

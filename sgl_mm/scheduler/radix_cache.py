@@ -1,16 +1,10 @@
 """A radix tree from token ids to KV slots, which matches to the token."""
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
-Slots: TypeAlias = "array[int]"
-
-
-def no_slots() -> Slots:
-    return array("i")
+from sgl_mm.scheduler.slot_pool import Slots, no_slots
 
 
 @dataclass(eq=False, slots=True)

@@ -1,11 +1,12 @@
 """A request, as the scheduler tracks it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from sgl_mm.ipc.messages import FinishReason, Generate
 from sgl_mm.multimodal.items import MultimodalDataItem, MultimodalInputs
 from sgl_mm.runner.plan import Chunk, Draw
-from sgl_mm.scheduler.radix_cache import Node, no_slots
+from sgl_mm.scheduler.radix_cache import Node
+from sgl_mm.scheduler.slot_pool import no_slots
 
 
 class Request:
@@ -17,7 +18,8 @@ class Request:
 
     def __init__(self, message: Generate, arrival: float) -> None:
         self.id, self.sampling, self.namespace = message.request_id, message.sampling, message.namespace
-        self.arrival = arrival
+        self.adapter, self.attention_maps, self.arrival = message.adapter, message.attention_maps, arrival
+        self.cross_items = message.media.cross_items
         self.token_ids: list[int] = []
         self.cache_ids: list[int] = []
         self.items: list[MultimodalDataItem] = []
@@ -26,6 +28,8 @@ class Request:
         self.logits_from = min(message.score_from or self.num_known, self.num_known) - 1
 
         self.slots = no_slots()
+        self.cross_slots = no_slots()  # reserved at admission, since every step reads them
+        self.unprojected: Sequence[MultimodalDataItem] = ()  # cross items that no step has written there yet
         self.node: Node | None = None  # held while the request runs
         self.spare_slots = no_slots()  # given up, but a step in flight may still read them
         self.pinned: list[MultimodalDataItem] = []  # in the embedding cache, until their spans are confirmed
@@ -49,6 +53,10 @@ class Request:
     @property
     def num_unscheduled(self) -> int:
         return len(self.token_ids) - len(self.slots)
+
+    @property
+    def cross_length(self) -> int:
+        return sum(item.num_tokens for item in self.cross_items)
 
     @property
     def num_generated(self) -> int:
@@ -76,11 +84,13 @@ class Request:
     def items_between(self, start: int, stop: int) -> Iterator[MultimodalDataItem]:
         return (item for item in self.items if item.stop > start and item.start < stop)
 
-    def chunk(self, start: int) -> Chunk:
+    def take_chunk(self, start: int) -> Chunk:
         """The work for the tokens that were scheduled from `start` on."""
         stop, logits_from, draw = self.num_scheduled, max(start, self.logits_from), None
         if stop == self.num_known and self.num_generated < self.sampling.max_new_tokens:
-            draw = Draw(self.num_generated, list(self.token_ids) if self.sampling.has_penalties else [])
+            needs_history = self.sampling.has_penalties or self.sampling.model_rules
+            draw = Draw(self.num_generated, list(self.token_ids) if needs_history else [])
+        project, self.unprojected = self.unprojected, ()
         return Chunk(
             self.id,
             start,
@@ -91,6 +101,10 @@ class Request:
             logits_from,
             self.token_ids[logits_from + 1 : stop + 1],
             draw,
+            self.adapter,
+            self.cross_slots.tobytes(),
+            [place for item in project for place in item.placements(0, item.stop)],
+            self.attention_maps,
         )
 
     def finish_reason(self) -> FinishReason | None:

@@ -22,7 +22,7 @@ _by_arrival = attrgetter("arrival")
 
 class Scheduler:
     def __init__(self, args: ServerArgs, capacity: Capacity, clock: Callable[[], float] = time.monotonic) -> None:
-        self.kv = KVManager(capacity.kv_slots, reuse_prefixes=not args.disable_radix_cache)
+        self.kv = KVManager(capacity.kv_slots, capacity.cross_slots, reuse_prefixes=not args.disable_radix_cache)
         self.encoder = EncoderPlanner(
             args.max_encoder_tokens, args.embedding_cache_mb * MEGABYTE, capacity.embedding_row_bytes
         )
@@ -39,13 +39,16 @@ class Scheduler:
         return not (self._requests or self._in_flight)
 
     def add(self, message: Generate) -> None:
-        needed = len(message.input_ids) + message.sampling.max_new_tokens
-        if not message.input_ids or needed > self._context_length:
+        request = Request(message, self._clock())
+        if not 0 < request.num_known <= self._context_length - request.sampling.max_new_tokens:
             reason = f"The request needs a prompt, and at most {self._context_length} tokens in all."
-            self._outputs.append(Output(message.request_id, failure=Failure(400, reason)))
+        elif request.cross_length > self.kv.cross_pool.capacity:
+            reason = f"The request's media take {request.cross_length} positions, more than --max-cross-tokens."
+        else:
+            self._requests[request.id] = request
+            self.waiting.append(request)
             return
-        self._requests[message.request_id] = request = Request(message, self._clock())
-        self.waiting.append(request)
+        self._outputs.append(Output(request.id, failure=Failure(400, reason)))
 
     def abort(self, request_id: int) -> None:
         if (request := self._requests.get(request_id)) and not request.ended:
@@ -80,6 +83,7 @@ class Scheduler:
             for request in sorted(self.running, key=lambda request: request.num_unscheduled > 1):
                 budget -= self._schedule(request, budget, chunks)
             self._admit(budget, chunks)
+        chunks.sort(key=lambda chunk: chunk.adapter or "")  # neighbouring rows read their adapter once
         plan = StepPlan(chunks, *self.encoder.take_step())
         if not (plan.chunks or plan.encode or plan.evict):
             return None
@@ -134,6 +138,8 @@ class Scheduler:
         for request, cached in [] if is_full() else rank(self.waiting, self.kv):
             if self.kv.reuse_prefixes and prefix_is_coming(request, cached, self.running):
                 continue
+            if request.cross_length > self.kv.cross_pool.num_free:
+                return
             self.kv.attach(request)
             if request.num_unscheduled + GROWTH_HEADROOM * len(self.running) > self._spare_room():
                 self.kv.detach(request)
@@ -150,12 +156,12 @@ class Scheduler:
         """Add the request's next tokens to the step, and return how many."""
         start = request.num_scheduled
         stop = min(request.num_known, start + budget)
-        if stop > start and request.items:
+        if stop > start and (request.items or request.unprojected):
             stop = self.encoder.reach(request, stop, is_oldest=request is self.running[0])
         if stop > start:
             self.kv.allocate(request, stop - start)
             request.steps_in_flight += 1
-            chunks.append(request.chunk(start))
+            chunks.append(request.take_chunk(start))
         return stop - start
 
     def _confirm(self, request: Request, chunk: Chunk, outcome: ChunkResult) -> None:
@@ -169,7 +175,10 @@ class Scheduler:
             request.add_generated(outcome.drawn.id)
         reason = request.finish_reason()
         if outcome.scored or outcome.drawn or reason:
-            self._outputs.append(Output(request.id, request.cached_tokens or 0, outcome.scored, outcome.drawn, reason))
+            cached = request.cached_tokens or 0
+            self._outputs.append(
+                Output(request.id, cached, outcome.scored, outcome.attention_maps, outcome.drawn, reason)
+            )
         if reason:
             self._end(request)
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from sgl_mm.errors import RequestError
 from sgl_mm.ipc.messages import FinishReason, Output
-from sgl_mm.runner.plan import Token
-from sgl_mm.sampling_params import SamplingParams
+from sgl_mm.sampling_params import SamplingParams, Token
 from sgl_mm.tokenizer.detokenizer import Detokenizer, StopStrings
 from sgl_mm.tokenizer.prompt import Prompt
 from sgl_mm.tokenizer.scheduler_client import SchedulerClient

@@ -8,14 +8,19 @@ from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.configs import GenerationConfig
 from sgl_mm.errors import RequestError
 from sgl_mm.models.registry import family_of
-from sgl_mm.multimodal.items import Modality
-from sgl_mm.server_args import ServerArgs
+from sgl_mm.multimodal.processor import Processor
+from sgl_mm.pinned_lru import PinnedLRU
+from sgl_mm.server_args import MEGABYTE, ServerArgs
+from sgl_mm.speech.transcriber import Transcriber
+from sgl_mm.speech.transcript import Segment
 from sgl_mm.tokenizer.chat_template import ChatTemplate, read_template
 from sgl_mm.tokenizer.media_loader import MediaLoader
 from sgl_mm.tokenizer.prompt import PromptBuilder
 from sgl_mm.tokenizer.scheduler_client import SchedulerClient
 from sgl_mm.tokenizer.scheduler_process import SchedulerProcess
 from sgl_mm.tokenizer.vocabulary import Vocabulary
+
+TRANSCRIPT_CACHE_BYTES = 64 * MEGABYTE  # days of speech
 
 
 class TokenizerManager:
@@ -24,18 +29,23 @@ class TokenizerManager:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would fight the model's
         self.args = args
         self.model_name = args.served_model_name or args.model_path
-        self.vocabulary = Vocabulary(checkpoint)
+        family = family_of(checkpoint)
+        self.processor: Processor = family.processor_class()(checkpoint)
+        processor = self.processor
+        self.vocabulary = Vocabulary(checkpoint, processor.fill_tokens.values())
         self.defaults = checkpoint.config(GenerationConfig, "generation_config.json")
         self.eos_ids = self._read_eos_ids(checkpoint)
-        processor = family_of(checkpoint).processor_class()(checkpoint)
-        self.takes_images = Modality.IMAGE in processor.placeholders
+        self.transcriber: Transcriber | None = (
+            family.transcriber_class()(checkpoint, self.vocabulary) if family.transcribes else None
+        )
         source = read_template(checkpoint, args.chat_template)
         eos_tokens = [self.vocabulary.decode([eos], skip_special_tokens=False) for eos in self.eos_ids]
         template = None if source is None else ChatTemplate(source, self.vocabulary, processor, eos_tokens)
 
         self.capacity = scheduler.wait_until_ready()
         self.prompts = PromptBuilder(self.vocabulary, processor, template, self.capacity)
-        self.media = MediaLoader(args, processor, self.capacity.context_length)
+        self.media = MediaLoader(args, processor, self.capacity)
+        self.transcripts: PinnedLRU[list[Segment]] = PinnedLRU(TRANSCRIPT_CACHE_BYTES)
         self.client = SchedulerClient(scheduler.channel)
         self._open_choices = 0
 
@@ -57,6 +67,7 @@ class TokenizerManager:
     async def flush_caches(self) -> None:
         await self.client.flush()
         self.media.cache.flush()
+        self.transcripts.flush()
 
     def _read_eos_ids(self, checkpoint: Checkpoint) -> frozenset[int]:
         """The generation config's, else the model config's; and the tokenizer's."""

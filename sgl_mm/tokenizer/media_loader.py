@@ -4,17 +4,20 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sgl_mm.errors import RequestError, context_length_error
 from sgl_mm.host import cpu_quota
+from sgl_mm.media.audio import decode_audio
+from sgl_mm.media.embeddings import decode_embeddings
 from sgl_mm.media.image import allow_pixels, decode_image
 from sgl_mm.media.sources import ByteAllowance, MediaReader
 from sgl_mm.multimodal.hashing import digest
 from sgl_mm.multimodal.items import Modality
-from sgl_mm.multimodal.processor import ProcessedMedium, Processor
+from sgl_mm.multimodal.processor import Piece, ProcessedMedium, Processor
 from sgl_mm.pinned_lru import PinnedLRU
+from sgl_mm.runner.plan import Capacity
 from sgl_mm.server_args import MEGABYTE, ServerArgs
 
 READS_AT_ONCE = 8  # per request
@@ -27,6 +30,8 @@ class MediaPart:
     source: str
     param: str  # where it is in the request, for errors
     low_detail: bool = False
+    inline: bool = False  # the source is base64, and no URL
+    precomputed: bool = False  # it holds embeddings
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,8 @@ class _File:
 
 
 class MediaLoader:
-    def __init__(self, args: ServerArgs, processor: Processor, context_length: int) -> None:
-        self._args, self._processor, self._context_length = args, processor, context_length
+    def __init__(self, args: ServerArgs, processor: Processor, capacity: Capacity) -> None:
+        self._args, self._processor, self._capacity = args, processor, capacity
         self._reader = MediaReader(args)
         self.cache: PinnedLRU[ProcessedMedium] = PinnedLRU(args.preprocess_cache_mb * MEGABYTE)
         workers = max(2, min(cpu_quota(), MAX_WORKERS))
@@ -50,8 +55,8 @@ class MediaLoader:
         allow_pixels(args.max_image_pixels)
 
     def unsupported(self, what: str, param: str) -> RequestError:
-        takes = ", ".join(["text", *(f"{modality.value}_url" for modality in self._processor.placeholders)])
-        return RequestError(f"{param}: this model can't take {what}. The parts that it takes: {takes}.", param=param)
+        takes = ", ".join(["text", *(modality.value for modality in self._processor.placeholders)])
+        return RequestError(f"{param}: this model can't take {what}. It takes: {takes}.", param=param)
 
     @asynccontextmanager
     async def hold(
@@ -77,8 +82,11 @@ class MediaLoader:
             settings = self._settings(part, overrides)
             async with turns:
                 with _blaming(part):
-                    data = await self._reader.read(part.source, allowance)
-                key = await asyncio.to_thread(digest, part.modality, settings, salt, content=data)
+                    reader = self._reader
+                    data = await (
+                        reader.read_inline(part.source) if part.inline else reader.read(part.source, allowance)
+                    )
+                key = await asyncio.to_thread(digest, part.modality, part.precomputed, settings, salt, content=data)
             return _File(part, data, settings, key)
 
         try:
@@ -91,6 +99,8 @@ class MediaLoader:
     def _settings(self, part: MediaPart, overrides: Mapping[str, Any]) -> Any:
         if part.modality not in self._processor.placeholders:
             raise self.unsupported(f"{part.modality.value} input", part.param)
+        if part.precomputed and part.modality not in self._processor.precomputable:
+            raise self.unsupported(f"{part.modality.value} embeddings", part.param)
         try:
             return self._processor.settings(part.modality, part.low_detail, overrides)
         except ValueError as error:
@@ -104,9 +114,9 @@ class MediaLoader:
                 with _blaming(file.part):
                     media.append(await self._pin(file))
                 pinned.append(file.key)
-                if (tokens := tokens + media[-1].num_tokens) > self._context_length:
+                if (tokens := tokens + media[-1].num_tokens) > self._capacity.context_length:
                     finding = f"the media up to {file.part.param} already take {tokens} tokens"
-                    raise context_length_error(self._context_length, finding)
+                    raise context_length_error(self._capacity.context_length, finding)
         return media
 
     @asynccontextmanager
@@ -131,7 +141,15 @@ class MediaLoader:
         return self.cache.pin(key)
 
     def _preprocess(self, file: _File) -> ProcessedMedium:
-        return self._processor.process_image(decode_image(file.data, self._args.max_image_pixels), file.settings)
+        processor, modality = self._processor, file.part.modality
+        if file.part.precomputed:
+            rows = decode_embeddings(file.data, self._capacity.width)
+            piece = Piece.of(rows, len(rows), cost=0, precomputed=True)
+            return ProcessedMedium(modality, processor.fill_tokens[modality], (piece,))
+        if modality is Modality.AUDIO:
+            samples, warning = decode_audio(file.data, self._args.max_clip_seconds)
+            return replace(processor.process_audio(samples), warning=warning)
+        return processor.process_image(decode_image(file.data, self._args.max_image_pixels), file.settings)
 
 
 @contextmanager

@@ -8,8 +8,8 @@ import numpy as np
 
 from sgl_mm.errors import RequestError, context_length_error
 from sgl_mm.multimodal.hashing import digest, pad_value
-from sgl_mm.multimodal.items import MultimodalDataItem, MultimodalInputs, Span
-from sgl_mm.multimodal.processor import ProcessedMedium, Processor
+from sgl_mm.multimodal.items import Modality, MultimodalDataItem, MultimodalInputs, Span
+from sgl_mm.multimodal.processor import Piece, ProcessedMedium, Processor
 from sgl_mm.runner.plan import Capacity
 from sgl_mm.tokenizer.chat_template import ChatTemplate, Conversation
 from sgl_mm.tokenizer.vocabulary import Vocabulary
@@ -21,6 +21,7 @@ class Prompt:
     namespace: bytes
     media: MultimodalInputs = field(default_factory=MultimodalInputs)
     features: dict[bytes, np.ndarray] = field(default_factory=dict)  # by digest, for when the scheduler asks
+    adapter: str | None = None
 
 
 class PromptBuilder:
@@ -30,11 +31,26 @@ class PromptBuilder:
         self, vocabulary: Vocabulary, processor: Processor, template: ChatTemplate | None, capacity: Capacity
     ) -> None:
         self._vocabulary, self._template, self._capacity = vocabulary, template, capacity
-        self._placeholders = processor.placeholders
+        self._processor, self._placeholders = processor, processor.placeholders
         self._placeholder = re.compile("|".join(map(re.escape, self._placeholders.values())) or "(?!)")
-        self._fill_ids = {vocabulary.id_of(token) for token in processor.fill_tokens.values()}
+        self._fill_ids = {vocabulary.tokenizer.token_to_id(token) for token in processor.fill_tokens.values()}
         # Tokenizing takes a hundred times a text's size in memory, so refuse early what can't fit.
         self._max_characters = capacity.context_length * vocabulary.longest_token
+
+    def check_takes_prompts(self) -> None:
+        if not self._processor.takes_prompts:
+            raise RequestError("This model only transcribes: use /v1/audio/transcriptions or /v1/audio/translations.")
+
+    def with_cross_attention(self, ids: list[int], medium: ProcessedMedium, salt: str | None) -> Prompt:
+        """Every token's KV depends on the medium, so it is part of the namespace."""
+        items, features, start = [], {}, 0
+        for piece in medium.pieces:
+            items.append(
+                _bind_piece(medium.modality, piece, [Span(start, start := start + sum(piece.span_lengths))], salt)
+            )
+            features[items[-1].digest] = piece.feature
+        namespace = digest(salt, [item.digest for item in items])
+        return Prompt(ids, namespace, MultimodalInputs(cross_items=tuple(items)), features)
 
     def from_chat(self, conversation: Conversation, media: Sequence[ProcessedMedium], salt: str | None) -> Prompt:
         if self._template is None:
@@ -79,10 +95,18 @@ class PromptBuilder:
                 input_ids += ids[copied:fill] + [ids[fill]] * length
                 spans.append(Span(len(input_ids) - length, len(input_ids)))
                 copied = fill + 1
-            key = digest(modality, piece.feature_digest, salt)
-            items.append(MultimodalDataItem(modality, key, pad_value(key), tuple(spans), piece.cost))
-            features[key] = piece.feature
-        return Prompt(input_ids + ids[copied:], digest(salt), MultimodalInputs(tuple(items)), features)
+            items.append(_bind_piece(modality, piece, spans, salt))
+            features[items[-1].digest] = piece.feature
+        # An adapter changes the KV of every token, also of those before the media.
+        adapter = self._processor.adapter({medium.modality for medium in media})
+        return Prompt(
+            input_ids + ids[copied:], digest(salt, adapter), MultimodalInputs(tuple(items)), features, adapter
+        )
+
+
+def _bind_piece(modality: Modality, piece: Piece, spans: list[Span], salt: str | None) -> MultimodalDataItem:
+    key = digest(modality, piece.feature_digest, piece.padding, piece.precomputed, salt)
+    return MultimodalDataItem(modality, key, pad_value(key), tuple(spans), piece.cost, piece.padding, piece.precomputed)
 
 
 def _count_mismatch(placeholders: int, media: int) -> RequestError:

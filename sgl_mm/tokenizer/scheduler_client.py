@@ -48,12 +48,27 @@ class SchedulerClient:
             raise RequestError(self._closed_because, status=503)
 
     def submit(
-        self, prompt: Prompt, sampling: SamplingParams, score_from: int | None, outputs: asyncio.Queue[Output]
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams,
+        score_from: int | None,
+        outputs: asyncio.Queue[Output],
+        *,
+        attention_maps: bool = False,
     ) -> int:
         self.check_open()
         request_id = next(self._ids)
         self._channel.send(
-            messages.Generate(request_id, prompt.input_ids, sampling, prompt.media, prompt.namespace, score_from)
+            messages.Generate(
+                request_id,
+                prompt.input_ids,
+                sampling,
+                prompt.media,
+                prompt.namespace,
+                score_from,
+                prompt.adapter,
+                attention_maps,
+            )
         )
         self._open[request_id] = _Open(outputs, prompt.features)
         return request_id

@@ -28,7 +28,7 @@ class SchedulerProcess:
         self._child = subprocess.Popen(command, stdin=subprocess.PIPE)
 
     def load(self, checkpoint: Checkpoint, args: ServerArgs) -> None:
-        self.channel.send(Load(str(checkpoint.folder), args))
+        self.channel.send(Load(str(checkpoint.folder), checkpoint.hub_name, args))
 
     def wait_until_ready(self) -> Capacity:
         while True:

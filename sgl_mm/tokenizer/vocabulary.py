@@ -1,6 +1,7 @@
 """The checkpoint's tokenizer.json, used as it is."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 
 from tokenizers import Tokenizer
@@ -17,16 +18,18 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Vocabulary:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, own_tokens: Iterable[str] = ()) -> None:
+        """`own_tokens` are a processor's, which some revisions of a tokenizer lack."""
         path = checkpoint.folder / "tokenizer.json"
         try:
             self.tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises plain Exceptions
             raise StartupError(f"{path} can't be read: {error}") from error
+        self.tokenizer.add_special_tokens([token for token in own_tokens if self.tokenizer.token_to_id(token) is None])
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         added = self.tokenizer.get_added_tokens_decoder()
-        self._added = {token_id: token.content for token_id, token in added.items()}
+        self.added_tokens = {token_id: token.content for token_id, token in added.items()}
         self.special_tokens = [token.content for token in added.values() if token.special]
         self._byte_level = "ByteLevel" in repr(self.tokenizer.decoder)
 
@@ -39,11 +42,6 @@ class Vocabulary:
     def longest_token(self) -> int:
         return max(map(len, self.tokenizer.get_vocab()))
 
-    def id_of(self, token: str) -> int:
-        if (token_id := self.tokenizer.token_to_id(token)) is None:
-            raise StartupError(f"The tokenizer has no token {token}.")
-        return token_id
-
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return encode(self.tokenizer, text, add_special_tokens)
 
@@ -52,8 +50,8 @@ class Vocabulary:
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token may hold part of a character."""
-        if token_id in self._added:
-            return self._added[token_id].encode()
+        if token_id in self.added_tokens:
+            return self.added_tokens[token_id].encode()
         token = self.tokenizer.id_to_token(token_id) or ""
         if self._byte_level and all(character in _BYTE_OF for character in token):
             return bytes(_BYTE_OF[character] for character in token)

@@ -17,11 +17,12 @@ ISA_FLAGS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx2"
 
 # Of kernels/api.h, with a letter per argument: pointer, integer or float.
 SIGNATURES = {
-    "linear": "ppiipip",
+    "linear": "ppiipipp",
     "attention": "piippiiippppiiiiif",
     "norm": "ppppiiif",
     "rotary_kv_write": "ppipippiiipiiii",
     "take_rows": "ppiip",
+    "lora": "pppiiipi",
     "replay": "pi",
 }
 _C_TYPES = {"p": c_void_p, "i": c_int64, "f": c_float}
@@ -38,6 +39,7 @@ class Weight(ctypes.Structure):
         ("is_bf16", c_int64),
         ("gated", c_int64),
         ("activation", c_int64),
+        ("scale", c_float),
     )
 
 

@@ -9,13 +9,20 @@ import torch
 from torch import Tensor, bfloat16, float32, int32
 from torch.nn import functional
 
-from sgl_mm.backends.base import Activation, KVCache, LinearSpec, PagedLayout
+from sgl_mm.backends.base import Activation, KVCache, LinearSpec, LoraSpec, PagedLayout
 from sgl_mm.backends.cpu.library import Weight, load_library
 from sgl_mm.backends.cpu.memory import WeightArena
 from sgl_mm.backends.cpu.tape import BufferPool, Recorder, Tape
 from sgl_mm.backends.reference import ReferenceBackend
 
-ACTIVATION_CODES = (Activation.NONE, Activation.SILU, Activation.GELU, Activation.GELU_TANH, Activation.RELU)
+ACTIVATION_CODES = (
+    Activation.NONE,
+    Activation.SILU,
+    Activation.GELU,
+    Activation.GELU_TANH,
+    Activation.RELU,
+    Activation.SIGMOID,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +31,12 @@ class PackedLinear:
     outputs: int
     address: int  # of a `Weight`
     owned: tuple[Weight, Tensor, Tensor]  # keeps alive what the address leads to
+
+
+@dataclass(frozen=True, slots=True)
+class PackedLora:
+    table: Tensor  # a row per adapter: an `Adapter` of kernels/api.h
+    owned: list[PackedLinear]  # a down and an up matrix for each adapter that has them
 
 
 class NativeBackend(ReferenceBackend):
@@ -67,6 +80,9 @@ class NativeBackend(ReferenceBackend):
         return (functional.pad(x, (0, padding)) if padding else x).to(dtype).contiguous()
 
     def pack_linear(self, spec: LinearSpec) -> Any:
+        return self._pack(spec)
+
+    def _pack(self, spec: LinearSpec) -> PackedLinear:
         weight = self.stored(spec.weight)
         rows, inputs = weight.shape
         outputs = rows // 2 if spec.gated else rows
@@ -84,6 +100,7 @@ class NativeBackend(ReferenceBackend):
             weight.dtype == bfloat16,
             spec.gated,
             ACTIVATION_CODES.index(spec.activation),
+            spec.scale,
         )
         return PackedLinear(inputs, outputs, ctypes.addressof(header), (header, panels, bias))
 
@@ -95,26 +112,71 @@ class NativeBackend(ReferenceBackend):
             halves = functional.pad(halves, (0, 0, 0, missing))
         return halves.unflatten(1, (-1, width)).transpose(0, 1).flatten(1, 2)
 
-    def linear(self, x: Tensor, packed: Any, residual: Tensor | None = None, *, wide: bool = False) -> Tensor:
+    def linear(
+        self,
+        x: Tensor,
+        packed: Any,
+        residual: Tensor | None = None,
+        update: Tensor | None = None,
+        *,
+        wide: bool = False,
+    ) -> Tensor:
         rows, inputs = x.shape
         if inputs != packed.inputs or (residual is not None and residual.shape != (rows, packed.outputs)):
             raise ValueError(f"the input or the residual does not fit a {packed.outputs}x{packed.inputs} weight")
         x = self._dense(x, self.dtype, padding=inputs % 2)
         residual = None if residual is None else self._dense(residual, float32)
+        if update is not None and (update.shape[0] != rows or update.dtype != float32 or not update.is_contiguous()):
+            raise ValueError("the update must come from `lora`, for the same rows")
         dtype = float32 if wide or residual is not None else self.dtype
         out = self._empty(rows, packed.outputs, dtype=dtype)
         self._kernels.linear(
-            packed.address, x.data_ptr(), self._is_bf16, rows, out.data_ptr(), dtype == bfloat16, _address(residual)
+            packed.address,
+            x.data_ptr(),
+            self._is_bf16,
+            rows,
+            out.data_ptr(),
+            dtype == bfloat16,
+            _address(residual),
+            _address(update),
         )
         return out
 
-    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    def pack_lora(self, adapters: Sequence[LoraSpec | None]) -> Any:
+        table, owned = torch.zeros(len(adapters), 3, dtype=torch.int64), list[PackedLinear]()
+        for row, spec in zip(table, adapters, strict=True):
+            if spec:
+                odd = len(spec.down) % 2
+                down = self._pack(LinearSpec(functional.pad(spec.down, (0, 0, 0, odd))))
+                up = self._pack(LinearSpec(functional.pad(spec.up, (0, odd)), scale=spec.scale))
+                row[:] = torch.tensor([down.address, up.address, down.outputs])
+                owned += down, up
+        return PackedLora(table, owned)
+
+    def lora(self, x: Tensor, packed: Any, adapters: Tensor) -> Tensor:
+        (rows, inputs), (down, up, *_) = x.shape, packed.owned
+        if inputs != down.inputs or adapters.shape != (rows,):
+            raise ValueError(f"each row needs {down.inputs} inputs and an adapter's id")
+        x, adapters = self._dense(x, self.dtype, padding=inputs % 2), self._dense(adapters, int32)
+        out = self._empty(rows, up.outputs, dtype=float32)
+        self._kernels.lora(
+            packed.table.data_ptr(),
+            adapters.data_ptr(),
+            x.data_ptr(),
+            self._is_bf16,
+            *x.shape,
+            out.data_ptr(),
+            up.outputs,
+        )
+        return out
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, *, wide: bool = False) -> Tensor:
         rows, width = x.shape
         if weight.shape != (width,) or weight.dtype != float32:
             raise ValueError(f"a norm over {width} values needs as many float32 weights")
-        x, out = self._dense(x, float32), self._empty(rows, width, dtype=self.dtype)
+        x, out = self._dense(x, float32), self._empty(rows, width, dtype=float32 if wide else self.dtype)
         self._kernels.norm(
-            x.data_ptr(), weight.data_ptr(), _address(bias), out.data_ptr(), self._is_bf16, rows, width, eps
+            x.data_ptr(), weight.data_ptr(), _address(bias), out.data_ptr(), out.dtype == bfloat16, rows, width, eps
         )
         return out
 
@@ -134,9 +196,10 @@ class NativeBackend(ReferenceBackend):
         return q
 
     def paged_attention(self, q: Tensor, cache: KVCache, layout: PagedLayout, scale: float) -> Tensor:
-        return self._attention(
-            q, cache.keys, cache.values, layout.query_bounds, layout.key_bounds, layout.key_slots, scale
-        )
+        return self._attention(q, cache.keys, cache.values, *layout, scale, causal=True)
+
+    def cross_attention(self, q: Tensor, cache: KVCache, layout: PagedLayout, scale: float) -> Tensor:
+        return self._attention(q.unflatten(1, (-1, cache.keys.shape[2])), cache.keys, cache.values, *layout, scale)
 
     def ragged_attention(
         self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, biases: Sequence[Tensor] | None = None
@@ -156,18 +219,22 @@ class NativeBackend(ReferenceBackend):
         key_bounds: Tensor,
         slots: Tensor | None,
         scale: float,
+        *,
+        causal: bool = False,
     ) -> Tensor:
         rows, heads, head_dim = q.shape
         q_strides, kv_strides = q.stride(), k.stride()
         if not (q_strides[1:] == (head_dim, 1) and kv_strides[2] == 1 and v.stride() == kv_strides):
             raise ValueError("a token's query heads must lie side by side, and values must be laid out like keys")
+        if head_dim % 2 and self._is_bf16:
+            raise ValueError("attention in bfloat16 needs heads of an even size")
         if q.dtype != self.dtype or k.dtype != v.dtype or k.dtype not in (self.dtype, bfloat16):
             raise ValueError(f"attention in {self.dtype} can't take {q.dtype}, {k.dtype} and {v.dtype}")
         out = self._empty(rows, heads * head_dim, dtype=self.dtype)
         self._kernels.attention(
             q.data_ptr(), q_strides[0], self._is_bf16, k.data_ptr(), v.data_ptr(), *kv_strides[:2],
             k.dtype == bfloat16, out.data_ptr(), query_bounds.data_ptr(), key_bounds.data_ptr(), _address(slots),
-            query_bounds.shape[0] - 1, heads, k.shape[1], head_dim, slots is not None, scale,
+            query_bounds.shape[0] - 1, heads, k.shape[1], head_dim, causal, scale,
         )  # fmt: skip
         return out
 

@@ -1,7 +1,7 @@
 """Linears on oneDNN's prepacked weights: alone where our kernels were not built, beside them where it is faster."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ _FUSED_ACTIVATIONS: dict[Activation, tuple[str, list[float], str]] = {
     Activation.GELU: ("gelu", [], "none"),
     Activation.GELU_TANH: ("gelu", [], "tanh"),
     Activation.RELU: ("relu", [], ""),
+    Activation.SIGMOID: ("sigmoid", [], ""),
 }
 _TYPICAL_ROWS = 1024
 _LARGE_BATCH_ROWS = 48
@@ -28,13 +29,22 @@ class OneDnnBackend(ReferenceBackend):
     def pack_linear(self, spec: LinearSpec) -> Any:
         plain = super().pack_linear(spec)
         weight = torch.ops.mkldnn._reorder_linear_weight(plain.weight, _TYPICAL_ROWS)
-        return LinearSpec(weight, plain.bias, plain.activation, plain.gated)
+        return replace(plain, weight=weight)
 
-    def linear(self, x: Tensor, packed: Any, residual: Tensor | None = None, *, wide: bool = False) -> Tensor:
-        none = Activation.NONE
-        fused, left = (none, packed.activation) if packed.gated else (packed.activation, none)
+    def linear(
+        self,
+        x: Tensor,
+        packed: Any,
+        residual: Tensor | None = None,
+        update: Tensor | None = None,
+        *,
+        wide: bool = False,
+    ) -> Tensor:
+        fuses = update is None and not packed.gated
+        fused = packed.activation if fuses else Activation.NONE
         y = torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), packed.weight, packed.bias, *_FUSED_ACTIVATIONS[fused])
-        return self._finish_linear(y, left, packed.gated, residual, wide)
+        left = replace(packed, activation=Activation.NONE) if fuses else packed
+        return self._finish_linear(y if update is None else y + update, left, residual, wide)
 
 
 def torch_backend(dtype: torch.dtype, storage_dtype: torch.dtype) -> ReferenceBackend:
@@ -64,11 +74,19 @@ class HybridBackend(NativeBackend):
     def pack_linear(self, spec: LinearSpec) -> Any:
         return _TwicePacked(super().pack_linear(spec), self._large.pack_linear(spec))
 
-    def linear(self, x: Tensor, packed: Any, residual: Tensor | None = None, *, wide: bool = False) -> Tensor:
+    def linear(
+        self,
+        x: Tensor,
+        packed: Any,
+        residual: Tensor | None = None,
+        update: Tensor | None = None,
+        *,
+        wide: bool = False,
+    ) -> Tensor:
         if len(x) >= _LARGE_BATCH_ROWS:
             self._note_torch_op()
-            return self._large.linear(x, packed.large, residual, wide=wide)
-        return super().linear(x, packed.small, residual, wide=wide)
+            return self._large.linear(x, packed.large, residual, update, wide=wide)
+        return super().linear(x, packed.small, residual, update, wide=wide)
 
     def ragged_attention(
         self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, biases: Sequence[Tensor] | None = None

@@ -18,23 +18,29 @@ class LlamaLayer(nn.Module):
         super().__init__()
         width, heads = config.hidden_size, config.num_attention_heads
         self.input_layernorm = RMSNorm(backend, width, config.rms_norm_eps)
+        q_width, kv_width, bias = heads * config.head_size, config.kv_heads * config.head_size, config.attention_bias
         self.self_attn = PagedAttention(
-            backend, index, width, heads, config.kv_heads, config.head_size, bias=config.attention_bias
+            index,
+            Linear(backend, width, {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}, bias=bias),
+            Linear(backend, q_width, width, bias=bias, scale=config.residual_multiplier),
+            config.attention_scale,
         )
         self.post_attention_layernorm = RMSNorm(backend, width, config.rms_norm_eps)
         activation = Activation(config.hidden_act)
-        self.mlp = GatedMLP(backend, width, config.intermediate_size, activation, bias=config.mlp_bias)
+        self.mlp = GatedMLP(
+            backend, width, config.intermediate_size, activation, bias=config.mlp_bias, scale=config.residual_multiplier
+        )
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         x = self.self_attn(self.input_layernorm(x), x, context)
-        return self.mlp(self.post_attention_layernorm(x), x)
+        return self.mlp(self.post_attention_layernorm(x), x, context.adapters)
 
 
 class LlamaDecoder(Decoder):
     def __init__(self, backend: Backend, config: LlamaConfig, *, tied: bool) -> None:
         super().__init__()
         width, vocab_size = config.hidden_size, config.vocab_size
-        self.backend = backend
+        self.backend, self.embedding_multiplier = backend, config.embedding_multiplier
         self.shape = DecoderShape(
             config.num_hidden_layers,
             config.kv_heads,
@@ -47,7 +53,16 @@ class LlamaDecoder(Decoder):
         self.rotary = Rotary(config.head_size, config.rope)
         self.layers = nn.ModuleList(LlamaLayer(backend, config, index) for index in range(config.num_hidden_layers))
         self.norm = RMSNorm(backend, width, config.rms_norm_eps)
-        self.lm_head = Linear(backend, width, vocab_size, tied_to="decoder.embed_tokens" if tied else None)
+        self.lm_head = Linear(
+            backend,
+            width,
+            vocab_size,
+            scale=1 / config.logits_scaling,
+            tied_to="decoder.embed_tokens" if tied else None,
+        )
+
+    def position(self, embeddings: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return embeddings * self.embedding_multiplier, self.rotary(positions)
 
     def forward(self, embeddings: Tensor, context: AttentionContext, logit_rows: Tensor) -> Tensor:
         x = embeddings

@@ -1,12 +1,11 @@
 """The SigLIP vision tower, for images of any shape: each is a sequence of its own."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
-from sgl_mm.backends.base import Activation, Backend
+from sgl_mm.backends.base import Activation, Backend, bounds_of
 from sgl_mm.configs import SiglipConfig
 from sgl_mm.layers.attention import EncoderAttention
 from sgl_mm.layers.embedding import Embedding
@@ -62,7 +61,7 @@ class SiglipTower(nn.Module):
     def forward(self, images: Sequence[Tensor]) -> Tensor:
         """From normalised [3, height, width] images to a row per patch, the images end to end."""
         sequences = [self.embeddings(image) for image in images]
-        bounds = torch.tensor([0, *accumulate(map(len, sequences))], dtype=torch.int32)
+        bounds = bounds_of(map(len, sequences))
         x = torch.cat(sequences)
         for layer in self.layers:
             x = layer(x, bounds)

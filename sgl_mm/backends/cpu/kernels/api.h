@@ -7,12 +7,21 @@
 
 struct Weight;
 
+struct Adapter {
+  const Weight *down, *up;  // null where it leaves this layer alone
+  int64_t rank;             // even
+};
+
 // The outputs in one panel of a packed weight.
 EXPORT int64_t panel_width();
 
-// out = activation(x @ weight.T + bias) + residual. With a bf16 x, the weight is bf16 too.
+// out = scale * activation(x @ weight.T + bias + update) + residual. With a bf16 x, the weight is bf16 too.
 EXPORT void linear(const Weight* weight, const void* x, int64_t x_is_bf16, int64_t rows, void* out, int64_t out_is_bf16,
-                   const float* residual);
+                   const float* residual, const float* update);
+
+// Each row's update from the adapter that it names; zeros for -1. Neighbours with one adapter run as one product.
+EXPORT void lora(const Adapter* adapters, const int32_t* row_adapters, const char* x, int64_t x_is_bf16, int64_t rows,
+                 int64_t inputs, float* out, int64_t outputs);
 
 // Sequence i has the queries query_bounds[i]..[i + 1], and the keys key_bounds[i]..[i + 1], which
 // index `slots` if that is given. Causal queries line up with the end of their keys.

@@ -48,7 +48,7 @@ INLINE Floats gelu(Floats x) {
 }
 
 // In the order of ACTIVATION_CODES in native.py.
-enum class Activation : int64_t { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+enum class Activation : int64_t { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
 
 // Calls `body` with the function itself, so that the choice stays outside its loops.
 template <class Body>
@@ -59,5 +59,6 @@ INLINE void with_activation(Activation activation, Body body) {
     case Activation::kGelu: return body([](Floats x) { return gelu(x); });
     case Activation::kGeluTanh: return body([](Floats x) { return gelu_tanh(x); });
     case Activation::kRelu: return body([](Floats x) { return max(Floats{}, x); });
+    case Activation::kSigmoid: return body([](Floats x) { return times_sigmoid(splat(1.f), x); });
   }
 }

@@ -16,6 +16,7 @@ struct Weight {
   int64_t outputs;
   int64_t is_bf16, gated;
   Activation activation;
+  float scale;
 };
 
 namespace {
@@ -31,7 +32,7 @@ const Floats kWhole[kMaxVectors] = {splat(1.f), splat(1.f), splat(1.f), splat(1.
 struct Output {
   void* data;
   bool is_bf16;
-  const float* residual;
+  const float *residual, *update;
 };
 
 template <class A, class B>
@@ -65,14 +66,20 @@ void finish_panel(const Weight& w, const Floats* sums, int64_t first_row, int64_
   const int vectors = w.gated ? kMaxVectors / 2 : kMaxVectors;
   const int64_t outputs = w.outputs, first_column = panel * vectors * kLanes;
   const Floats* bias = w.bias + panel * kMaxVectors;
+  const float scale = w.scale;
   with_activation(w.activation, [=](auto activate) {
     with_type(out.is_bf16, [=](auto type) {
       for (int64_t row = 0; row < rows; ++row)
         for (int64_t v = 0, column = first_column; v < vectors && column < outputs; ++v, column += kLanes) {
           const Floats* cell = sums + row * kMaxVectors + v;
           const int64_t at = (first_row + row) * outputs + column;
-          Floats y = activate(*cell + bias[v]);
-          if (vectors < kMaxVectors) y *= cell[vectors] + bias[v + vectors];
+          auto half = [&](int index) {
+            const Floats sum = cell[index * vectors] + bias[v + index * vectors];
+            const int64_t start = ((first_row + row) * (kMaxVectors / vectors) + index) * outputs;
+            return out.update ? sum + load(out.update + start + column, outputs - column) : sum;
+          };
+          Floats y = activate(half(0)) * scale;
+          if (vectors < kMaxVectors) y *= half(1);
           if (out.residual) y += load(out.residual + at, outputs - column);
           store(static_cast<decltype(type)*>(out.data) + at, y, outputs - column);
         }
@@ -107,9 +114,9 @@ void run(const Weight& w, const A* x, int64_t rows, Output out) {
 int64_t panel_width() { return kPanel; }
 
 void linear(const Weight* w, const void* x, int64_t x_is_bf16, int64_t rows, void* out, int64_t out_is_bf16,
-            const float* residual) {
+            const float* residual, const float* update) {
   if (rows == 0) return;
-  const Output output{out, out_is_bf16 != 0, residual};
+  const Output output{out, out_is_bf16 != 0, residual, update};
   if constexpr (kHasBf16)
     if (x_is_bf16) return run<bf16, bf16>(*w, static_cast<const bf16*>(x), rows, output);
   with_type(w->is_bf16, [&](auto type) { run<float, decltype(type)>(*w, static_cast<const float*>(x), rows, output); });

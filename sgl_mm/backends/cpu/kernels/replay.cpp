@@ -28,6 +28,7 @@ void replay(const int64_t* tape, int64_t words) {
       case 2: tape = call(norm, tape); break;
       case 3: tape = call(rotary_kv_write, tape); break;
       case 4: tape = call(take_rows, tape); break;
+      case 5: tape = call(lora, tape); break;
       default: std::abort();
     }
 }

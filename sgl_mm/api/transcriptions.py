@@ -1,0 +1,136 @@
+"""POST /v1/audio/transcriptions and /v1/audio/translations"""
+
+import asyncio
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from typing import IO
+
+import msgspec
+from fastapi import Response
+
+from sgl_mm.api.replies import Frames, Json
+from sgl_mm.api.schemas import TranscriptionRequest
+from sgl_mm.errors import RequestError
+from sgl_mm.media.audio import AudioFile
+from sgl_mm.speech.subtitles import CueLimits, make_cues, to_srt, to_vtt
+from sgl_mm.speech.transcriber import Options, Transcriber
+from sgl_mm.speech.transcript import Segment
+from sgl_mm.tokenizer.manager import TokenizerManager
+from sgl_mm.tokenizer.transcription import Transcription
+
+_MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
+_SUBTITLES = ("srt", "vtt")
+
+
+async def transcription(
+    manager: TokenizerManager, transcriber: Transcriber, body: TranscriptionRequest, file: IO[bytes], *, translate: bool
+) -> Frames:
+    with file, manager.admit(1):
+        options = _options(transcriber, body, translate)
+        audio = AudioFile(file, manager.args.max_recording_seconds, "--max-recording-seconds")
+        job, piece_seconds = (
+            Transcription(manager, transcriber, audio, options, body.cache_salt),
+            transcriber.piece_seconds,
+        )
+        if body.response_format in _SUBTITLES and not transcriber.aligns_words:  # then a piece is a cue
+            piece_seconds = min(piece_seconds, body.max_cue_seconds)
+        segments: list[Segment] = []
+        async with aclosing(job.segments(piece_seconds)) as found:
+            async for segment in found:
+                if body.stream:
+                    yield {
+                        "type": "transcript.text.delta",
+                        "delta": segment.text if segments else segment.text.lstrip(),
+                    }
+                segments.append(segment)
+
+    warning = audio.warning and f"file: {audio.warning}."
+    reply: Json = {
+        "text": "".join(segment.text for segment in segments).lstrip(),
+        **({"warnings": [warning]} if warning else {}),
+    }
+    if body.stream:
+        yield {"type": "transcript.text.done", **reply}
+        return
+    reply["usage"] = {"type": "duration", "seconds": math.ceil(audio.seconds)}
+    if body.response_format == "verbose_json":
+        language = {**transcriber.languages, **transcriber.target_languages}.get(
+            options.to_language or job.language or ""
+        )
+        reply |= {"task": "translate" if translate else "transcribe", "language": language or "unknown"}
+        reply |= {"duration": round(audio.seconds, 3), **_times(segments, options.word_times)}
+    content = await asyncio.to_thread(_render, body, segments, reply, warning)
+    headers = {"X-Audio-Warning": warning} if warning else None
+    yield Response(content, headers=headers, media_type=_MEDIA_TYPES.get(body.response_format, "application/json"))
+
+
+def _options(transcriber: Transcriber, body: TranscriptionRequest, translate: bool) -> Options:
+    def refuse(param: str, reason: str) -> RequestError:
+        return RequestError(f"{param}: {reason}.", param=param)
+
+    wants_words = "word" in body.timestamp_granularities
+    if body.timestamp_granularities and body.response_format in ("json", "text"):
+        raise refuse("timestamp_granularities", "timestamps need the response_format verbose_json")
+    if wants_words and not transcriber.aligns_words:
+        raise refuse("timestamp_granularities", "this model can't give word timestamps")
+    if body.prompt and not transcriber.takes_prompt:
+        raise refuse("prompt", "this model transcribes by its own prompt, and can't take another")
+    if body.stream and body.response_format not in ("json", "text"):
+        raise refuse("stream", "a stream has text only; use the response_format json or text")
+    if body.to_language and not translate:
+        raise refuse("to_language", "it belongs to /v1/audio/translations")
+    return Options(
+        language=_language_code(body.language, transcriber.languages, "language") if body.language else None,
+        to_language=_language_code(body.to_language or "en", transcriber.target_languages, "to_language")
+        if translate
+        else None,
+        prompt=body.prompt,
+        temperature=body.temperature,
+        seed=None if body.seed is None else body.seed % 2**63,
+        segment_times=body.response_format not in ("json", "text"),
+        word_times=wants_words or (body.response_format in _SUBTITLES and transcriber.aligns_words),
+    )
+
+
+def _language_code(given: str, known: Mapping[str, str], param: str) -> str:
+    """From a code, a locale such as en-US, or an English name."""
+    spelled = given.strip().lower()
+    for code, name in known.items():
+        if spelled == name or spelled.replace("_", "-").partition("-")[0] == code:
+            return code
+    choices = f"It knows: {', '.join(known)}." if known else "It doesn't translate."
+    raise RequestError(f"{param}: this model doesn't support {given!r}. {choices}", param=param)
+
+
+def _times(segments: Sequence[Segment], with_words: bool) -> Json:
+    described = [
+        {
+            "id": index,
+            "seek": int(segment.start * 100),
+            "start": round(segment.start, 3),
+            "end": round(segment.end, 3),
+            "text": segment.text,
+            "tokens": segment.tokens,
+            "temperature": segment.temperature,
+            "avg_logprob": segment.avg_logprob,
+            "compression_ratio": segment.compression_ratio,
+            "no_speech_prob": segment.no_speech_prob,
+        }
+        for index, segment in enumerate(segments)
+    ]
+    words = [
+        {"word": word.text.strip(), "start": round(word.start, 3), "end": round(word.end, 3)}
+        for segment in segments
+        for word in segment.words
+    ]
+    return {"segments": described, **({"words": words} if with_words else {})}
+
+
+def _render(body: TranscriptionRequest, segments: Sequence[Segment], reply: Json, warning: str | None) -> str | bytes:
+    if body.response_format not in _MEDIA_TYPES:
+        return msgspec.json.encode(reply)
+    if body.response_format == "text":
+        return reply["text"] + "\n" * bool(segments)
+    cues = make_cues(segments, CueLimits(body.max_line_width, body.max_line_count, body.max_cue_seconds))
+    return to_srt(cues) if body.response_format == "srt" else to_vtt(cues, warning)

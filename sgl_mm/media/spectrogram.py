@@ -1,0 +1,56 @@
+"""Log-mel spectrograms of 16 kHz sound, as [frames, bins]. In numpy, and without BLAS, whose threads would spin."""
+
+from functools import cache
+
+import numpy as np
+
+SAMPLE_RATE = 16000
+HOP = 160
+_FRAMES_AT_ONCE = 1024
+
+
+def whisper_log_mel(samples: np.ndarray, bins: int) -> np.ndarray:
+    return compress(mel_spectrogram(samples, slaney_filters(400, bins), 400)[:-1])
+
+
+def mel_spectrogram(samples: np.ndarray, filters: np.ndarray, window_length: int) -> np.ndarray:
+    """Power, from periodic Hann windows that are centred on each hop; the ends are reflected."""
+    size = 2 * (filters.shape[1] - 1)
+    margin = (size - window_length) // 2
+    window = np.pad(np.hanning(window_length + 1)[:-1], (margin, size - window_length - margin))
+    frames = np.lib.stride_tricks.sliding_window_view(np.pad(samples, size // 2, "reflect"), size)[::HOP]
+    bands = [np.flatnonzero(weights) for weights in filters]
+    mel = np.empty((len(frames), len(filters)), np.float32)
+    for start in range(0, len(frames), _FRAMES_AT_ONCE):
+        spectrum = np.fft.rfft(frames[start : start + _FRAMES_AT_ONCE] * window)
+        power = (spectrum.real**2 + spectrum.imag**2).T.copy()
+        by_bin = [
+            np.einsum("f,ft->t", weights[band], power[band]) for weights, band in zip(filters, bands, strict=True)
+        ]
+        mel[start : start + _FRAMES_AT_ONCE] = np.transpose(by_bin)
+    return mel
+
+
+def compress(mel: np.ndarray) -> np.ndarray:
+    """The top 80 dB, on a scale of about -1 to 1."""
+    decades = np.log10(np.maximum(mel, 1e-10))
+    return np.maximum(decades, decades.max() - 8) / 4 + 1
+
+
+@cache
+def slaney_filters(size: int, bins: int) -> np.ndarray:
+    """Slaney's scale is linear up to 1 kHz, which is 15 mel, and logarithmic above. Each filter has the same area."""
+    step = np.log(6.4) / 27
+    mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2000) / step, bins + 2)
+    corners = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp((mels - 15) * step))
+    return _triangles(corners, size) * (2 / (corners[2:] - corners[:-2]))[:, None]
+
+
+@cache
+def htk_filters(size: int, bins: int) -> np.ndarray:
+    return _triangles(700 * np.expm1(np.linspace(0, np.log1p(SAMPLE_RATE / 1400), bins + 2)), size)
+
+
+def _triangles(corners: np.ndarray, size: int) -> np.ndarray:
+    hertz = np.fft.rfftfreq(size, 1 / SAMPLE_RATE)
+    return np.array([np.interp(hertz, corners[at : at + 3], [0, 1, 0]) for at in range(len(corners) - 2)])

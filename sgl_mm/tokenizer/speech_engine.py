@@ -1,0 +1,78 @@
+"""Runs a transcriber's requests through the scheduler."""
+
+import asyncio
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from sgl_mm.errors import RequestError, context_length_error
+from sgl_mm.ipc.messages import Output
+from sgl_mm.multimodal.items import Modality
+from sgl_mm.multimodal.processor import ProcessedMedium
+from sgl_mm.sampling_params import SamplingParams
+from sgl_mm.speech.cutting import SpeechPiece
+from sgl_mm.speech.transcriber import Generated
+from sgl_mm.tokenizer.chat_template import Conversation, Turn
+from sgl_mm.tokenizer.manager import TokenizerManager
+from sgl_mm.tokenizer.prompt import Prompt
+
+
+class SpeechEngine:
+    """An `Engine` for one piece of a recording. It keeps the features, which every retry needs again."""
+
+    def __init__(self, manager: TokenizerManager, salt: str | None) -> None:
+        self._manager, self._salt = manager, salt
+        self.context_length, self.eos_ids = manager.capacity.context_length, manager.eos_ids
+        self._latest: tuple[SpeechPiece, ProcessedMedium] | None = None
+
+    async def continue_ids(
+        self,
+        ids: list[int],
+        piece: SpeechPiece,
+        sampling: SamplingParams,
+        *,
+        score_from: int | None = None,
+        attention_maps: bool = False,
+    ) -> Generated:
+        prompt = self._manager.prompts.with_cross_attention(ids, await self._features(piece), self._salt)
+        return await self._run(prompt, sampling, score_from, attention_maps)
+
+    async def answer(
+        self, content: Sequence[str | Modality], piece: SpeechPiece, sampling: SamplingParams
+    ) -> Generated:
+        conversation, media = Conversation([Turn("user", content)]), [await self._features(piece)]
+        prompt = await asyncio.to_thread(self._manager.prompts.from_chat, conversation, media, self._salt)
+        if (room := self.context_length - len(prompt.input_ids)) < 1:
+            raise context_length_error(
+                self.context_length, f"a piece of the audio takes {len(prompt.input_ids)} tokens"
+            )
+        return await self._run(
+            prompt, msgspec.structs.replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
+        )
+
+    async def _features(self, piece: SpeechPiece) -> ProcessedMedium:
+        if self._latest is None or self._latest[0] is not piece:
+            self._latest = piece, await asyncio.to_thread(self._manager.processor.process_audio, piece.samples)
+        return self._latest[1]
+
+    async def _run(
+        self, prompt: Prompt, sampling: SamplingParams, score_from: int | None = None, attention_maps: bool = False
+    ) -> Generated:
+        queue: asyncio.Queue[Output] = asyncio.Queue()
+        request_id = self._manager.client.submit(prompt, sampling, score_from, queue, attention_maps=attention_maps)
+        outputs: list[Output] = []
+        try:
+            while not (outputs and outputs[-1].finish_reason):
+                outputs.append(await queue.get())
+                if failure := outputs[-1].failure:
+                    raise RequestError(failure.message, status=failure.status)
+        finally:
+            self._manager.client.abort(request_id)
+        maps = [output.attention_maps for output in outputs if output.attention_maps is not None]
+        return Generated(
+            [output.token for output in outputs if output.token],
+            outputs[-1].finish_reason == "stop",
+            [token for output in outputs for token in output.scored],
+            np.concatenate(maps, axis=1) if maps else None,
+        )
