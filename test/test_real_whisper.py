@@ -134,7 +134,7 @@ def ring_tones(seconds):
 
 @pytest.mark.parametrize(
     "recording",
-    [pause(45), pause(0.01), ring_tones(12), np.random.default_rng(0).normal(0, 0.05, 160_000)],
+    [pause(45), pause(0.01), ring_tones(25), np.random.default_rng(0).normal(0, 0.05, 160_000)],
     ids=range(4),
 )
 @pytest.mark.parametrize("response_format", ["text", "srt"])

@@ -68,6 +68,14 @@ def test_silence_gives_no_piece(recording):
     assert cut(recording) == []
 
 
+def test_a_tone_beside_speech_gets_a_piece_of_its_own():
+    pitch = np.random.default_rng(0).uniform(200, 3000, 80).repeat(RATE // 10)  # changes as often as syllables do
+    speech, tone = (0.2 * np.sin(2 * np.pi * np.cumsum(hertz) / RATE) for hertz in (pitch, np.full(8 * RATE, 440)))
+    pieces = cut(np.concatenate([tone, speech, tone]))
+    assert [piece.is_steady() for piece in pieces] == [True, False, True]
+    assert 6 < pieces[1].start < 8 and 16 < pieces[1].end < 18
+
+
 def test_quiet_speech_is_kept_and_a_short_recording_stays_whole():
     (piece,) = cut(recording := np.concatenate([silence(0.5), seconds_of_sound(29) / 30, silence(0.5)]))
     assert piece.is_whole and np.array_equal(piece.samples, recording)
@@ -110,8 +118,11 @@ def transcribe(tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps(tokens))
     transcriber = WhisperTranscriber(Checkpoint(tmp_path), Vocabulary(Checkpoint(tmp_path)))
 
-    def run(*replies, times=True, **options):
-        engine, (piece,) = ScriptedEngine(transcriber.vocabulary, *replies, **options), cut(seconds_of_sound(10))
+    def run(*replies, times=True, recording=None, **options):
+        engine, (piece,) = (
+            ScriptedEngine(transcriber.vocabulary, *replies, **options),
+            cut(seconds_of_sound(10) if recording is None else recording),
+        )
         segments = asyncio.run(transcriber.transcribe(piece, Options("en", segment_times=times), engine))
         return [(segment.text, round(segment.start), round(segment.end)) for segment in segments], engine.calls
 
@@ -122,7 +133,10 @@ LOOP = [0, " again and" * 20, ...]
 
 
 def test_a_window_that_loops_is_tried_again(transcribe):
-    assert transcribe(LOOP, LOOP, [0, " Right.", 10]) == ([(" Right.", 0, 10)], [(0, 0), (0, 0.2), (0, 0.4)])
+    assert transcribe(LOOP, LOOP, [0, " Right, that is what was said.", 10]) == (
+        [(" Right, that is what was said.", 0, 10)],
+        [(0, 0), (0, 0.2), (0, 0.4)],
+    )
 
 
 def test_a_loop_that_no_retry_ends_is_shortened(transcribe):
@@ -141,6 +155,16 @@ def test_what_a_reply_left_out_is_decoded_next(transcribe, first):
 
 def test_too_little_text_without_timestamps_is_decoded_with_them(transcribe):
     assert transcribe([" Hi."], [0, " Hi, and the rest.", 10], times=False)[0] == [(" Hi, and the rest.", 0, 10)]
+
+
+def test_a_segment_with_too_few_words_is_decoded_again_in_halves(transcribe):
+    recording, one, two = (
+        np.concatenate([seconds_of_sound(5), silence(0.4), seconds_of_sound(5)]),
+        " " + "One" * 5,
+        " Two",
+    )
+    segments, calls = transcribe([0, one, 10.4], [0, one, 5], [0, two, 5], recording=recording)
+    assert (segments, calls) == ([(one, 0, 5), (two, 5, 10)], [(0, 0), (0, 0), (5, 0)])
 
 
 def test_a_guess_over_noise_gives_no_text(transcribe):
@@ -196,7 +220,8 @@ def test_cues_keep_every_word_within_the_limits(spoken):
 
 
 def test_cues_break_at_sentences_and_clauses_and_have_even_lines():
-    text = "This is the first sentence. When the second one runs on for much too long to fit, it breaks after its first clause."
+    text = "This is the first sentence. When the second one runs on for much too long to fit, "
+    text += "it breaks after its first clause."
     cues = cues_of([Word(f" {word}", index / 5, (index + 1) / 5) for index, word in enumerate(text.split())])
     assert [cue.lines for cue in cues] == [
         ["This is the first sentence."],

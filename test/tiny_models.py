@@ -152,7 +152,10 @@ def write_granite_speech(folder, adapter=True):
         encoder_config={"num_layers": 2, "hidden_dim": 16, "num_heads": 2, "dim_head": 12, "context_size": 20},
         projector_config={
             "model_type": "blip_2_qformer",
-            "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 30,
+            "hidden_size": 24,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "intermediate_size": 30,
             "encoder_hidden_size": 16,
         },
         audio_token_index=AUDIO,

@@ -10,6 +10,7 @@ import numpy as np
 
 from sgl_mm.errors import RequestError
 from sgl_mm.media.spectrogram import SAMPLE_RATE
+from sgl_mm.media.truncation import is_cut_off
 
 # FFmpeg has others, and some of them, such as playlists, open further files and URLs.
 FORMATS = "wav,w64,aiff,au,caf,flac,mp3,aac,ac3,eac3,amr,ogg,mov,matroska,avi,asf,flv,mpeg,mpegts,wv"
@@ -50,7 +51,7 @@ class AudioFile:
                 yield block
             if not self._samples:
                 raise RequestError("the audio is damaged or cut off" if damage else "the audio has no samples")
-            if (damage and self.seconds - damage[-1] < 0.1) or self._ends_early(container, stream):
+            if (damage and self.seconds - damage[-1] < 0.1) or is_cut_off(self._file, container, stream, self.seconds):
                 self.warning = f"the audio is damaged or cut off, and was read up to {self.seconds:.2f} s"
             elif damage:
                 self.warning = f"the audio is damaged at {damage[0]:.2f} s, and what did not decode was skipped"
@@ -89,18 +90,6 @@ class AudioFile:
                 yield from packet.decode()
             except (av.FFmpegError, ValueError):
                 damage[1:] = [self.seconds]  # the first and the last are enough
-
-    def _ends_early(self, container: Any, stream: Any) -> bool:
-        name = container.format.name
-        if name == "wav":  # FFmpeg shortens the length to what is there
-            size = self._file.seek(0, io.SEEK_END)
-            self._file.seek(4)
-            declared = int.from_bytes(self._file.read(4), "little")
-            return size + SAMPLE_RATE // 4 < declared < 0x7FFF0000  # streaming writers put a huge number
-        if stream.duration and name in ("flac", "mov,mp4,m4a,3gp,3g2,mj2"):  # elsewhere it may be an estimate
-            return self.seconds < float(stream.duration * stream.time_base) - 0.5
-        is_only_track = name == "matroska,webm" and len(container.streams) == 1
-        return is_only_track and self.seconds < (container.duration or 0) / av.time_base - 0.5
 
 
 def decode_audio(data: bytes, max_seconds: int) -> tuple[np.ndarray, str | None]:

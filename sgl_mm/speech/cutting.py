@@ -6,15 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from sgl_mm.media.spectrogram import HOP, SAMPLE_RATE
+from sgl_mm.speech.activity import FRAMES_PER_SECOND, find_sound, find_steady, frame_power, runs, smoothed
 
-FRAMES_PER_SECOND = SAMPLE_RATE // HOP
-# A frame has sound if it is this far above the quietest ones. The two bounds, in dB of full scale, keep dither
-# from counting as sound, and keep speech over loud noise or music from counting as silence.
-_ABOVE_FLOOR_DB, _ALWAYS_SILENT_DB, _ALWAYS_SOUND_DB = 8, -70, -38
-# The rest are frames.
+# All in frames.
 _MARGIN = 20  # of silence, kept beside sound
 _SKIPPED_SILENCE = 100  # at a piece's start, from this long on: Whisper's first timestamp is at most 1 s
 _CUTTING_SILENCE = 300  # models stop or invent at a pause as long as this
+_CUTTING_STEADINESS = 400
 _PAUSE = 15
 _SHORTEST_WORD, _LONGEST_WORD = 5, 150
 
@@ -56,9 +54,20 @@ class SpeechPiece:
     def rest_after(self, time: float) -> "SpeechPiece":
         """From the quietest moment near `time`, since a model's timestamps are rough."""
         first = max(1, self._frame(time) - _MARGIN)
-        cut = first + int(_smoothed(_power(self.samples), 5)[first : first + 2 * _MARGIN].argmin())
-        cut += _silence_to_skip(self.has_sound[cut:])
-        return SpeechPiece(self.samples[cut * HOP :], self.first_frame + cut, self.has_sound[cut:])
+        return self._part(_quietest(frame_power(self.samples), first, first + 2 * _MARGIN), len(self.has_sound))
+
+    def halves(self, start: float, end: float) -> list["SpeechPiece"]:
+        """Cut at the longest pause between two times; none if there is no pause."""
+        cut = _longest_pause(self.has_sound, *map(self._frame, self.without_silence(start, end)))
+        return [self._part(0, cut), self._part(cut, len(self.has_sound))] if cut else []
+
+    def is_steady(self) -> bool:
+        """Like a tone, noise or music. So is speech that is buried in them."""
+        return bool(find_steady(self.samples)[self.has_sound].sum() >= 0.9 * self.has_sound.sum())
+
+    def _part(self, start: int, stop: int) -> "SpeechPiece":
+        start += _silence_to_skip(self.has_sound[start:stop])
+        return SpeechPiece(self.samples[start * HOP : stop * HOP], self.first_frame + start, self.has_sound[start:stop])
 
     def _frame(self, time: float) -> int:
         return round(min(max(time * FRAMES_PER_SECOND - self.first_frame, 0), len(self.has_sound)))
@@ -86,28 +95,14 @@ def cut_at_pauses(blocks: Iterable[np.ndarray], max_seconds: float) -> Generator
             return
         held, is_last = np.concatenate(parts), size <= limit * HOP
         fits_one = is_last if fits_one is None else fits_one
-        power = _power(held[: limit * HOP])
-        has_sound = _find_sound(power)
+        power = frame_power(held[: limit * HOP])
+        has_sound = find_sound(power)
         if not has_sound.any():
             cut = len(power) if is_last else limit - _MARGIN
         elif not (cut := _silence_to_skip(has_sound)):
-            cut = _choose_cut(power, has_sound, is_last)
+            cut = _choose_cut(power, has_sound, find_steady(held[: limit * HOP]), is_last)
             yield SpeechPiece(held[: cut * HOP].copy(), first_frame, has_sound[:cut], fits_one)
         held, first_frame = held[cut * HOP :], first_frame + cut
-
-
-def _power(samples: np.ndarray) -> np.ndarray:
-    """Of each frame, without any constant offset."""
-    return np.pad(samples, (0, -len(samples) % HOP), "edge").reshape(-1, HOP).var(axis=1, dtype=np.float64)
-
-
-def _smoothed(values: np.ndarray, frames: int) -> np.ndarray:
-    return np.convolve(np.pad(values, frames // 2, "edge"), np.full(frames, 1 / frames), "valid")
-
-
-def _find_sound(power: np.ndarray) -> np.ndarray:
-    level = 10 * np.log10(_smoothed(power, 5) + 1e-12)
-    return level > np.clip(np.percentile(level, 5) + _ABOVE_FLOOR_DB, _ALWAYS_SILENT_DB, _ALWAYS_SOUND_DB)
 
 
 def _silence_to_skip(has_sound: np.ndarray) -> int:
@@ -115,15 +110,29 @@ def _silence_to_skip(has_sound: np.ndarray) -> int:
     return lead - _MARGIN if lead >= _SKIPPED_SILENCE else 0
 
 
-def _choose_cut(power: np.ndarray, has_sound: np.ndarray, is_last: bool) -> int:
-    edges = np.flatnonzero(np.diff(has_sound, prepend=True, append=True))
-    pauses = [(int(start), int(stop)) for start, stop in edges.reshape(-1, 2) if start > 0]
-    for start, stop in pauses:
-        if stop - start >= _CUTTING_SILENCE:
-            return start + 2 * _MARGIN
-    if is_last:
-        return len(power)
+def _choose_cut(power: np.ndarray, has_sound: np.ndarray, steady: np.ndarray, is_last: bool) -> int:
+    """The earliest cut that is called for."""
+    pauses = [(start, stop) for start, stop in runs(~has_sound, _PAUSE) if start > 0]
+    cuts = [start + 2 * _MARGIN for start, stop in pauses if stop - start >= _CUTTING_SILENCE]
+    # Music or a tone beside speech gets a piece of its own, or the model would spread the words over it.
+    changing = has_sound & ~steady
+    for start, stop in runs(steady, _CUTTING_STEADINESS):
+        if changing[:start].sum() >= FRAMES_PER_SECOND:
+            cuts.append(_quietest(power, start, start + FRAMES_PER_SECOND))
+        elif changing[stop:].sum() >= FRAMES_PER_SECOND:
+            cuts.append(_quietest(power, stop - FRAMES_PER_SECOND, stop))
+    if cuts or is_last:
+        return min(cuts, default=len(power))
     # The longest pause in the second half is the likeliest end of a sentence.
     half = len(power) // 2
-    late = [(stop - start, (start + stop) // 2) for start, stop in pauses if start >= half and stop - start >= _PAUSE]
-    return max(late)[1] if late else half + int(_smoothed(power, _PAUSE)[half:].argmin())
+    return _longest_pause(has_sound, half, len(power)) or _quietest(power, half, len(power))
+
+
+def _longest_pause(has_sound: np.ndarray, start: int, stop: int) -> int | None:
+    """Its middle."""
+    pauses = [(last - first, start + (first + last) // 2) for first, last in runs(~has_sound[start:stop], _PAUSE)]
+    return max(pauses)[1] if pauses else None
+
+
+def _quietest(power: np.ndarray, start: int, stop: int) -> int:
+    return start + int(smoothed(power, _PAUSE)[start:stop].argmin())

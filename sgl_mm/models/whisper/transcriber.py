@@ -23,10 +23,14 @@ from sgl_mm.tokenizer.vocabulary import Vocabulary
 # The publisher's thresholds.
 NO_SPEECH_PROBABILITY = 0.6
 LOW_LOGPROB = -1.0
-SURE_LANGUAGE_PROBABILITY = 0.7
+
+# Below this, Whisper is guessing: tones, noise and music stay under it, and clear speech is well above.
+SURE_LANGUAGE_PROBABILITY = 0.55
 # So much sound past a reply's last timestamp means that the model stopped early.
 UNHEARD_SECONDS = 1.0
-SLOWEST_TOKENS_PER_SECOND = 1.5
+# So few tokens for a second of sound, over so long, mean that it skipped some words.
+SPARSE_TOKENS_PER_SECOND, SPARSE_SECONDS = 2.2, 3.0
+MAX_HALVINGS = 2
 
 
 class WhisperTranscriber(Transcriber):
@@ -45,24 +49,36 @@ class WhisperTranscriber(Transcriber):
         wanted = [self._config.no_speech, *self._language_ids.values()]
         sampling = SamplingParams(1, top_logprobs=0, logprob_ids=wanted)
         (token,) = (await engine.continue_ids([self._config.decoder_start_token_id], piece, sampling)).tokens
-        # These are shares of all tokens, so a piece without speech gives no language a large one.
         logprob, code = max(zip((logprob for _, logprob in token.top[1:]), self._language_ids, strict=True))
         return LanguageGuess(code, math.exp(logprob) >= SURE_LANGUAGE_PROBABILITY)
 
     async def transcribe(self, piece: SpeechPiece, options: Options, engine: Engine) -> list[Segment]:
+        if await asyncio.to_thread(piece.is_steady) and not (await self.guess_language(piece, engine)).is_sure:
+            return []
         # As in transformers, a short recording is decoded without timestamps unless they are wanted.
         if piece.is_whole and not (options.segment_times or options.word_times):
             attempt = await self._decode(piece, options, engine, timestamps=False)
             if self._is_silence(attempt):
                 return []
-            if attempt.finished and len(attempt.ids) >= SLOWEST_TOKENS_PER_SECOND * piece.sound_seconds():
+            if attempt.finished and not _is_sparse(len(attempt.ids), piece.sound_seconds()):
                 return [self._segment(attempt, attempt.ids, piece.start, piece.end)]
+        return await self._with_timestamps(piece, options, engine, MAX_HALVINGS)
+
+    async def _with_timestamps(
+        self, piece: SpeechPiece, options: Options, engine: Engine, halvings: int
+    ) -> list[Segment]:
         segments: list[Segment] = []
         while True:
             attempt = await self._decode(piece, options, engine, timestamps=True)
             if self._is_silence(attempt):
                 return segments
             found = self._split(attempt, piece)
+            for gap in found if halvings else ():
+                sparse = _is_sparse(len(gap.tokens) - 2, piece.sound_seconds(gap.start, gap.end))
+                if sparse and (halves := piece.halves(gap.start, gap.end)):
+                    for half in halves:
+                        segments += await self._with_timestamps(half, options, engine, halvings - 1)
+                    return segments
             heard_until = found[-1].end if found else piece.end
             if options.word_times and found:
                 found = await self._align(found, piece, options, engine)
@@ -165,3 +181,7 @@ class WhisperTranscriber(Transcriber):
                 )
             aligned.append(replace(segment, start=words[0].start, end=words[-1].end, words=words))
         return aligned
+
+
+def _is_sparse(tokens: int, sound_seconds: float) -> bool:
+    return sound_seconds >= SPARSE_SECONDS and tokens < SPARSE_TOKENS_PER_SECOND * sound_seconds
