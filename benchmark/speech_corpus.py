@@ -1,4 +1,4 @@
-"""Write a long recording with a known text: Piper voices read generated sentences, with pauses of varied length.
+"""Write a long recording with a known text: Piper voices read a text, with pauses of varied length.
 
 Needs the piper-tts package. Beside OUTPUT.wav it writes OUTPUT.json, with each sentence's text and times.
 """
@@ -6,6 +6,7 @@ Needs the piper-tts package. Beside OUTPUT.wav it writes OUTPUT.json, with each 
 import argparse
 import json
 import random
+import re
 import wave
 from pathlib import Path
 
@@ -19,35 +20,29 @@ VOICES = (
     "en/en_US/john/medium/en_US-john-medium",
     "en/en_GB/cori/high/en_GB-cori-high",
 )
-PARTS = (
-    "Early in the morning|After the storm had passed|Without saying a word|For the second time that year|"
-    "As the train left the station|To the surprise of the whole village|Long before the shops opened|Late last winter",
-    "the old fisherman|my younger sister|a tired engineer|the new teacher|our friendly doctor|the captain of the ship|"
-    "a famous painter|the mayor and her husband|a student from the north|the baker across the street",
-    "carried|discovered|repaired|described|borrowed|painted|measured|photographed|delivered|examined",
-    "a heavy wooden box|the broken radio|an enormous yellow umbrella|the missing letters|a basket of fresh apples|"
-    "the narrow iron bridge|a map of the southern coast|the last silver coin|a small green boat|the kitchen window",
-    "and then went home for dinner|while the children watched in silence|because nobody else would do it|"
-    "although it was already getting dark|and wrote a long report about it|before the rain came back|"
-    "with the help of a curious stranger|as quickly as possible|and never spoke of it again",
-)
 
 
 def load_voice(name: str) -> PiperVoice:
     return PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", name + end) for end in (".onnx", ".onnx.json")))
 
 
+def sentences_of(prose: str) -> list[str]:
+    plain = " ".join(prose.replace('"', "").replace("--", ", ").split())
+    return [text for text in re.split(r"(?<=[a-z]{3}[.?!]) ", plain) if not re.search(r"\d", text)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmark.speech_corpus", description=__doc__)
+    parser.add_argument("text", type=Path, help="English prose; sentences with digits are left out")
     parser.add_argument("output", type=Path)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     choose, voices = random.Random(args.seed), [load_voice(name) for name in VOICES]
     parts, sentences, length = list[np.ndarray](), list[dict[str, object]](), 0
-    while length < args.minutes * 60 * RATE:
-        opening, *rest = (choose.choice(options.split("|")) for options in PARTS)
-        text = f"{opening}, {' '.join(rest)}."
+    for text in sentences_of(args.text.read_text(encoding="utf-8")):
+        if length >= args.minutes * 60 * RATE:
+            break
         spoken = np.concatenate([chunk.audio_float_array for chunk in voices[len(sentences) // 8 % 3].synthesize(text)])
         pause = np.zeros(int(choose.choice((0.1, 0.2, 0.3, 0.5, 0.8, 1.5, 4)) * RATE))
         start, end = (length + len(pause) + np.flatnonzero(np.abs(spoken) > 0.03)[[0, -1]]) / RATE

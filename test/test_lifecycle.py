@@ -87,6 +87,17 @@ def test_when_the_scheduler_dies_open_requests_get_a_503(long_winded, sockets):
         assert sockets() == []
 
 
+def test_a_request_that_is_still_fetching_gets_its_503_too(smolvlm):
+    flags = "--model-path", smolvlm, "--allowed-media-hosts", "127.0.0.1"
+    with launch(*flags) as server, socket.create_server(("127.0.0.1", 0)) as mute, ThreadPoolExecutor() as pool:
+        url = f"http://127.0.0.1:{mute.getsockname()[1]}/photo.png"
+        reply = pool.submit(server.chat, user({"type": "image_url", "image_url": {"url": url}}))
+        mute.settimeout(60)
+        with mute.accept()[0]:
+            server.scheduler.kill()
+            assert reply.exception().status_code == 503
+
+
 def test_clients_that_leave_give_up_their_places(long_winded):
     def open_request(stream):
         body = json.dumps({"prompt": "Hi", "ignore_eos": True, "stream": stream, **ENDLESS})

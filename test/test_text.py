@@ -83,6 +83,12 @@ def test_text_streams_whole_characters(vocabulary, text):
     assert b"".join(map(vocabulary.token_bytes, ids)) == text.encode() + b"."
 
 
+def test_invalid_bytes_are_not_held_back_for_ever(vocabulary):
+    detokenizer, stray = Detokenizer(vocabulary, [], skip_special_tokens=True), vocabulary.encode("é")[1]
+    assert "".join(detokenizer.add(stray) for _ in range(200)) == "\ufffd" * 197
+    assert detokenizer.add(vocabulary.encode("!")[0]) == "\ufffd" * 3 + "!"
+
+
 def test_a_reply_that_ends_inside_a_character_leaves_it_out(vocabulary):
     detokenizer = Detokenizer(vocabulary, [], skip_special_tokens=False)
     assert [detokenizer.add(token) for token in [BOX, *vocabulary.encode("🙂")[:-1]]] == ["<|box|>", "", "", ""]

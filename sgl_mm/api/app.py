@@ -44,12 +44,12 @@ def create_app(manager: TokenizerManager) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
         body = await read(request, ChatRequest)
-        return FramesResponse(chat_completion(manager, body), stream=body.stream)
+        return FramesResponse(chat_completion(manager, body), manager.client, stream=body.stream)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         body = await read(request, CompletionRequest)
-        return FramesResponse(completion(manager, body), stream=body.stream)
+        return FramesResponse(completion(manager, body), manager.client, stream=body.stream)
 
     @app.post("/v1/audio/transcriptions")
     @app.post("/v1/audio/translations")
@@ -64,7 +64,7 @@ def create_app(manager: TokenizerManager) -> FastAPI:
             raise
         translate = request.url.path.endswith("translations")
         frames = transcription(manager, manager.transcriber, body, file, translate=translate)
-        return FramesResponse(frames, stream=body.stream)
+        return FramesResponse(frames, manager.client, stream=body.stream)
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from sgl_mm.api.replies import Frames
 from sgl_mm.errors import RequestError
 from sgl_mm.server_args import MEGABYTE
+from sgl_mm.tokenizer.scheduler_client import SchedulerClient
 
 logger = logging.getLogger(__name__)
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -83,9 +84,9 @@ class FramesResponse(Response):
     cancelled as soon as the client leaves, whether or not it streams.
     """
 
-    def __init__(self, frames: Frames, *, stream: bool) -> None:
+    def __init__(self, frames: Frames, client: SchedulerClient, *, stream: bool) -> None:
         super().__init__()
-        self._frames, self._stream = frames, stream
+        self._frames, self._client, self._stream = frames, client, stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def cancel_on_disconnect() -> None:
@@ -104,7 +105,7 @@ class FramesResponse(Response):
 
         streaming, whole = False, Response()
         try:
-            async with aclosing(self._frames) as frames:
+            async with self._client.while_open(), aclosing(self._frames) as frames:
                 async for frame in frames:
                     if not self._stream:
                         whole = frame if isinstance(frame, Response) else json_response(frame)

@@ -102,7 +102,7 @@ class ModelRunner:
         forward = partial(decoder, embeddings, context, batch.logit_rows)
         if len(embeddings) == len(chunks) == len(batch.logit_rows) <= MAX_REPEATED_BATCH and queries is None:
             inputs = (embeddings, cos_sin, *batch.decoder_inputs())
-            logits = self._backend.run_repeated((decoder, len(chunks)), forward, inputs)
+            logits = self._backend.run_repeated((decoder, len(chunks), cross is None), forward, inputs)
         else:
             logits = forward()
         results = sample(logits, chunks, self.model.apply_rules)

@@ -28,10 +28,14 @@ def _sample_chunk(rows: list[np.ndarray], chunk: Chunk, rules: Rules) -> ChunkRe
     scored = [_describe(row, target, params) for row, target in zip(rows, chunk.targets, strict=False)]
     if chunk.draw is None:
         return ChunkResult(scored)
-    if params.model_rules:
-        rows[-1] = rules(rows[-1], chunk.draw.history, chunk.draw.num_generated)
-    token = _choose(_adjust(rows[-1], params, chunk.draw), params, chunk.draw)
-    return ChunkResult(scored, Token(token) if params.top_logprobs is None else _describe(rows[-1], token, params))
+    allowed = rules(rows[-1], chunk.draw.history, chunk.draw.num_generated) if params.model_rules else rows[-1]
+    token = _choose(_adjust(allowed, params, chunk.draw), params, chunk.draw)
+    if params.top_logprobs is None:
+        return ChunkResult(scored, Token(token))
+    drawn = _describe(rows[-1], token, params)
+    if params.model_rules:  # its logprob is among the tokens that could be drawn
+        drawn = Token(token, float(allowed[token]) - _log_total(allowed), drawn.top)
+    return ChunkResult(scored, drawn)
 
 
 def _adjust(logits: np.ndarray, params: SamplingParams, draw: Draw) -> np.ndarray:
@@ -94,7 +98,11 @@ def _largest(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def _describe(logits: np.ndarray, token: int, params: SamplingParams) -> Token:
-    peak = float(logits.max())
-    log_total = peak + math.log(np.exp(logits - peak).sum())
+    log_total = _log_total(logits)
     best = (_largest(logits, params.top_logprobs).tolist() if params.top_logprobs else []) + params.logprob_ids
     return Token(token, float(logits[token]) - log_total, [(other, float(logits[other]) - log_total) for other in best])
+
+
+def _log_total(logits: np.ndarray) -> float:
+    peak = float(logits.max())
+    return peak + math.log(np.exp(logits - peak).sum())

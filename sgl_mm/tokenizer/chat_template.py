@@ -60,7 +60,7 @@ class ChatTemplate:
         dialogues = (["system", "user"], ["user", "assistant", "user"], ["user", "assistant", "tool"])
         written = source + "".join(self._probe(content, roles) for roles in dialogues)
         named = {*vocabulary.named_tokens.values(), *stop_tokens}
-        markers = [token for token in vocabulary.special_tokens if token in written or token in named]
+        markers = [token for token in vocabulary.special_tokens.values() if token in written or token in named]
         media = [*processor.placeholders.values(), *processor.fill_tokens.values(), *processor.markup_tokens]
         self.control_tokens = ControlTokens(vocabulary, [*markers, *media])
 

@@ -6,6 +6,8 @@ from sgl_mm.tokenizer.vocabulary import Vocabulary
 
 _BROKEN = "\ufffd"
 _CONTEXT_TOKENS = 4  # a token's text can depend on those before it, as a leading space does
+_LONGEST_INCOMPLETE = 3  # bytes of a character
+_LONGEST_WINDOW = 64  # keeps a run of invalid bytes from costing more with every token
 
 
 class Detokenizer:
@@ -15,15 +17,19 @@ class Detokenizer:
         self._given = len(self._decode(self._window).rstrip(_BROKEN))  # characters of the window's text
 
     def add(self, token: int) -> str:
+        if self._skip and token in self._vocabulary.special_tokens:
+            return ""
         self._window.append(token)
         text = self._decode(self._window)
-        # A broken character at the end may yet be completed.
-        settled = len(text.rstrip(_BROKEN))
-        new, self._given = text[self._given : settled], max(self._given, settled)
-        if settled == len(text) and len(self._window) > 2 * _CONTEXT_TOKENS:
-            shorter = self._decode(self._window[-_CONTEXT_TOKENS:])
-            if shorter and _BROKEN not in shorter:
-                self._window, self._given = self._window[-_CONTEXT_TOKENS:], len(shorter)
+        # Broken characters at the end may yet be completed. Some decoders give one for each byte.
+        held = min(len(text) - len(text.rstrip(_BROKEN)), _LONGEST_INCOMPLETE)
+        new, self._given = text[self._given : len(text) - held], max(self._given, len(text) - held)
+        if len(self._window) > (_LONGEST_WINDOW if held else 2 * _CONTEXT_TOKENS):
+            # Start again from the fewest tokens that begin on a whole character.
+            starts = range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS)
+            keep = next((n for n in starts if not self._decode(self._window[-n:]).startswith(_BROKEN)), starts[-1])
+            self._window = self._window[-keep:]
+            self._given = max(len(self._decode(self._window)) - held, 0)
         return new
 
     def _decode(self, ids: list[int]) -> str:

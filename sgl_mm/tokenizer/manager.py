@@ -52,7 +52,6 @@ class TokenizerManager:
     @contextmanager
     def admit(self, choices: int) -> Iterator[None]:
         """Counts a request's replies against the length of the queue."""
-        self.client.check_open()
         limit = self.args.max_running_requests + self.args.max_queued_requests
         if choices > limit:
             raise RequestError(f"The request asks for {choices} replies, and the server holds at most {limit}.")

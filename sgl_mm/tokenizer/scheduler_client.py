@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from sgl_mm.errors import RequestError
 from sgl_mm.ipc import messages
 from sgl_mm.ipc.channel import Channel
-from sgl_mm.ipc.messages import Failure, Output, ToScheduler, ToTokenizer
+from sgl_mm.ipc.messages import Output, ToScheduler, ToTokenizer
 from sgl_mm.sampling_params import SamplingParams
 from sgl_mm.tokenizer.prompt import Prompt
 
@@ -28,6 +29,7 @@ class SchedulerClient:
         self._ids = itertools.count()
         self._open: dict[int, _Open] = {}
         self._flushes: deque[asyncio.Event] = deque()
+        self._guarded: set[asyncio.Timeout] = set()
         self._closed_because: str | None = None
 
     def start(self) -> None:
@@ -37,11 +39,23 @@ class SchedulerClient:
     def close(self, reason: str) -> None:
         """From now on every request, open or new, gets a 503."""
         self._closed_because = self._closed_because or reason
-        for request_id, request in list(self._open.items()):
-            self.abort(request_id)
-            request.outputs.put_nowait(Output(request_id, failure=Failure(503, reason)))
-        while self._flushes:
-            self._flushes.popleft().set()
+        while self._guarded:
+            self._guarded.pop().reschedule(0)
+
+    @asynccontextmanager
+    async def while_open(self) -> AsyncIterator[None]:
+        """Ends the block with a 503 when the client closes, whatever it is waiting for."""
+        self.check_open()
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._guarded.add(deadline)
+                try:
+                    yield
+                finally:
+                    self._guarded.discard(deadline)
+        except TimeoutError:
+            self.check_open()
+            raise
 
     def check_open(self) -> None:
         if self._closed_because:
@@ -56,7 +70,6 @@ class SchedulerClient:
         *,
         attention_maps: bool = False,
     ) -> int:
-        self.check_open()
         request_id = next(self._ids)
         self._channel.send(
             messages.Generate(
@@ -79,11 +92,10 @@ class SchedulerClient:
             self._channel.send(messages.Abort(request_id))
 
     async def flush(self) -> None:
-        self.check_open()
-        self._flushes.append(done := asyncio.Event())
-        self._channel.send(messages.Flush())
-        await done.wait()
-        self.check_open()
+        async with self.while_open():
+            self._flushes.append(done := asyncio.Event())
+            self._channel.send(messages.Flush())
+            await done.wait()
 
     def _receive(self) -> None:
         for message in self._channel.receive_all():
@@ -94,7 +106,7 @@ class SchedulerClient:
                 case messages.FetchFeatures(request_id, digests) if request_id in self._open:
                     features = self._open[request_id].features
                     self._channel.send(messages.Features({digest: features[digest] for digest in digests}))
-                case messages.Flushed() if self._flushes:
+                case messages.Flushed():
                     self._flushes.popleft().set()
 
     def _deliver(self, output: Output) -> None:

@@ -30,7 +30,7 @@ class Vocabulary:
         self.tokenizer.no_padding()
         added = self.tokenizer.get_added_tokens_decoder()
         self.added_tokens = {token_id: token.content for token_id, token in added.items()}
-        self.special_tokens = [token.content for token in added.values() if token.special]
+        self.special_tokens = {token_id: token.content for token_id, token in added.items() if token.special}
         self._byte_level = "ByteLevel" in repr(self.tokenizer.decoder)
 
         config = checkpoint.json("special_tokens_map.json") | checkpoint.json("tokenizer_config.json")

@@ -13,7 +13,6 @@ class UltravoxConfig(msgspec.Struct, frozen=True):
     text_config: LlamaConfig | None = None
     audio_model_id: str | None = None
     text_model_id: str | None = None
-    audio_token_index: int | None = None
     hidden_size: int = 4096  # the projector's
     stack_factor: int = 8
     projector_act: str = "swiglu"
