@@ -1,6 +1,7 @@
 """`python -m sgl_mm.launch_server`: this process tokenizes and serves HTTP, and its child schedules."""
 
 import logging
+import os
 import signal
 import socket
 import sys
@@ -17,15 +18,24 @@ from sgl_mm.tokenizer.scheduler_process import SchedulerProcess
 def main() -> int:
     args = ServerArgs.parse()
     configure_logging()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until we serve, it acts like Ctrl-C
     try:
         with closing(_bind(args.host, args.port)) as listener, closing(SchedulerProcess()) as scheduler:
+            _exit_on_signals(scheduler)
             return _load_and_serve(args, listener, scheduler)
     except StartupError as error:
         print(error, file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 0
+
+
+def _exit_on_signals(scheduler: SchedulerProcess) -> None:
+    """Until the server installs its own handlers. An exception could be swallowed by an import or a download."""
+
+    def exit_now(*_: object) -> None:
+        scheduler.kill()
+        os._exit(0)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, exit_now)
 
 
 def _load_and_serve(args: ServerArgs, listener: socket.socket, scheduler: SchedulerProcess) -> int:

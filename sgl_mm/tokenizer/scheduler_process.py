@@ -1,10 +1,13 @@
 """Starts the scheduler process, and leaves nothing of it behind."""
 
+import os
 import select
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from sgl_mm.checkpoint import Checkpoint
@@ -45,8 +48,14 @@ class SchedulerProcess:
     def wait_for_exit(self) -> int:
         return self._child.wait()
 
-    def close(self) -> None:
-        self._child.kill()  # it holds nothing that must be saved
-        self._child.wait()
-        self.channel.close()
+    def kill(self) -> None:
+        """It holds nothing that must be saved. This takes no lock, so a signal handler may call it."""
+        if self._child.returncode is None:
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(self._child.pid, signal.SIGKILL)
+                os.waitpid(self._child.pid, 0)
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def close(self) -> None:
+        self.channel.close()
+        self.kill()
