@@ -58,6 +58,8 @@ class Checkpoint:
         try:
             return msgspec.convert(self.json(name) if contents is None else contents, kind)
         except msgspec.ValidationError as error:
+            if not (self.folder / name).is_file():
+                raise StartupError(f"{self.folder} has no {name}, which this model needs.") from error
             raise StartupError(f"{self.folder / name} has a setting that is not supported: {error}.") from error
 
 

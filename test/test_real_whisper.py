@@ -3,6 +3,7 @@
 import ctypes
 import re
 from functools import cache
+from pathlib import Path
 
 import espeakng_loader
 import numpy as np
@@ -16,6 +17,7 @@ from benchmark.speech import word_error_rate, words_of
 from sgl_mm.media.audio import decode_audio
 
 MODEL = "openai/whisper-base"
+REAL_SPEECH = Path(__file__).parents[2] / "shared/media/jfk.flac"  # used where it is present
 SENTENCES = [
     "The weather is very good today, so we are going to the beach.",
     "My brother works in a small restaurant in the city.",
@@ -75,7 +77,8 @@ def long_recording():
 
 
 def test_float32_gives_transformers_greedy_tokens():
-    data = audio_file(np.concatenate([speak(SENTENCES[0]), pause(0.6), speak(SENTENCES[1])]))
+    spoken = np.concatenate([speak(SENTENCES[0]), pause(0.6), speak(SENTENCES[1])])
+    data = REAL_SPEECH.read_bytes() if REAL_SPEECH.is_file() else audio_file(spoken)
     with launch("--model-path", MODEL, "--dtype", "float32") as server:
         plain, timed = server.transcribe(data), server.transcribe(data, response_format="verbose_json")
     processor = transformers.WhisperProcessor.from_pretrained(MODEL)
