@@ -22,6 +22,7 @@ struct Weight {
 namespace {
 
 constexpr int kRows = kTileRows<kMaxVectors>;
+constexpr int kFewRows = kRegisters / 8;   // these leave registers for widening the weights
 constexpr int kBlockSteps = 128;           // of a panel: stays in L1 while the rows pass
 constexpr int kRowBlockBytes = 320 << 10;  // of x: stays in L2 while the panels pass
 constexpr int kMaxBlockRows = 192;
@@ -47,8 +48,8 @@ void multiply_panel(const Weight& w, const A* x, int64_t rows, const Words* pane
     // The tiles of this block share the fetching of the next.
     p.upcoming = reinterpret_cast<const char*>(b + count * kMaxVectors);
     p.upcoming_stride = ceil_div(kStepBytes, tiles);
-    if (kParts == 1 || tiles == 1) {
-      multiply<A, B, kMaxVectors, true>(p, rows);
+    if (kParts == 1 || rows <= kFewRows) {
+      multiply<A, B, kMaxVectors, true, kParts == 1 ? kRows : kFewRows>(p, rows);
       continue;
     }
     // Many rows: widen the block once instead of once per tile.
