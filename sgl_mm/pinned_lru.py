@@ -34,6 +34,12 @@ class PinnedLRU(Generic[Value]):
         self.pinned_bytes += nbytes
         self._evict_down_to(self.budget)
 
+    def add(self, key: bytes, value: Value, nbytes: int) -> None:
+        """Does nothing if the key is there."""
+        if key not in self:
+            self.add_pinned(key, value, nbytes)
+            self.unpin(key)
+
     def remove_pinned(self, key: bytes) -> None:
         """Undo `add_pinned`, for an entry that nobody else holds."""
         entry = self._entries.pop(key)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from sgl_mm.errors import RequestError, context_length_error
@@ -133,12 +134,18 @@ class MediaLoader:
         if key not in self.cache:
             if key not in self._in_progress:
                 self._in_progress[key] = asyncio.wrap_future(self._workers.submit(self._preprocess, file))
-                self._in_progress[key].add_done_callback(lambda _: self._in_progress.pop(key).exception())
+                self._in_progress[key].add_done_callback(partial(self._keep, key))
             medium = await asyncio.shield(self._in_progress[key])  # others may be waiting for the same file
-            if key not in self.cache:
+            if key not in self.cache:  # there was no room to keep it unpinned
                 self.cache.add_pinned(key, medium, medium.nbytes)
                 return medium
         return self.cache.pin(key)
+
+    def _keep(self, key: bytes, done: asyncio.Future[ProcessedMedium]) -> None:
+        """In one move, so that no request finds the file in neither place. Its askers may all have left."""
+        del self._in_progress[key]
+        if not done.exception():
+            self.cache.add(key, done.result(), done.result().nbytes)
 
     def _preprocess(self, file: _File) -> ProcessedMedium:
         processor, modality = self._processor, file.part.modality

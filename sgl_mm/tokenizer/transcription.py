@@ -67,10 +67,9 @@ class Transcription:
             segments = cache.get(key)
         else:
             segments = await self._transcriber.transcribe(piece, options, engine)
-            if is_kept and key not in cache:
+            if is_kept:
                 # Python's objects take about eight times their serialised size.
-                cache.add_pinned(key, segments, 256 + 8 * len(msgspec.msgpack.encode(segments)))
-                cache.unpin(key)
+                cache.add(key, segments, 256 + 8 * len(msgspec.msgpack.encode(segments)))
         self._characters[options.language] += sum(len(segment.text) for segment in segments)
         return segments
 
