@@ -270,3 +270,9 @@ def test_a_text_model_with_sampling_defaults_a_template_and_a_key(tmp_path):
             401,
             200,
         )
+
+
+def test_an_event_is_one_line_for_any_client(server):
+    text = "a\x85b\u2028c\u2029"
+    response = server.post("/v1/completions", prompt=text, echo=True, stream=True, max_tokens=0)
+    assert json.loads(response.text.splitlines()[0].removeprefix("data: "))["choices"][0]["text"] == text

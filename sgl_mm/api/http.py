@@ -21,6 +21,8 @@ from sgl_mm.tokenizer.scheduler_client import SchedulerClient
 
 logger = logging.getLogger(__name__)
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+# JSON allows these bare, and clients that read lines with `str.splitlines` would cut an event at them.
+_UNICODE_LINE_BREAKS = {mark.encode(): f"\\u{ord(mark):04x}".encode() for mark in "\x85\u2028\u2029"}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -101,6 +103,8 @@ class FramesResponse(Response):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_event(data: bytes, *, more: bool = True) -> None:
+            for line_break, escape in _UNICODE_LINE_BREAKS.items():
+                data = data.replace(line_break, escape)
             await send({"type": "http.response.body", "body": b"data: " + data + b"\n\n", "more_body": more})
 
         streaming, whole = False, Response()
