@@ -7,7 +7,7 @@ from sgl_mm.scheduler.slot_pool import SlotPool, no_slots
 
 class KVManager:
     def __init__(self, capacity: int, cross_capacity: int, *, reuse_prefixes: bool) -> None:
-        self.capacity, self.reuse_prefixes = capacity, reuse_prefixes
+        self.reuse_prefixes = reuse_prefixes
         self.tree = RadixCache()
         self._pool, self.cross_pool = SlotPool(capacity), SlotPool(cross_capacity)
 
@@ -73,7 +73,6 @@ class KVManager:
             raise RuntimeError(f"cross-KV slots leaked: {self.cross_pool.num_free} free of {self.cross_pool.capacity}")
         nodes = list(self.tree.nodes())
         cached, held = sum(len(node.slots) for node in nodes), sum(node.locks > 0 for node in nodes)
-        if held or not (self.capacity - self._pool.num_free == cached == self.tree.size == self.tree.evictable):
-            raise RuntimeError(
-                f"KV slots leaked: {self._pool.num_free} free and {cached} cached of {self.capacity}, {held} nodes held"
-            )
+        capacity, free = self._pool.capacity, self._pool.num_free
+        if held or not (capacity - free == cached == self.tree.size == self.tree.evictable):
+            raise RuntimeError(f"KV slots leaked: {free} free and {cached} cached of {capacity}, {held} nodes held")

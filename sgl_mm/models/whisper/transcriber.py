@@ -46,10 +46,9 @@ class WhisperTranscriber(Transcriber):
     async def guess_language(self, piece: SpeechPiece, engine: Engine) -> LanguageGuess:
         if not self._language_ids:
             return LanguageGuess("en", is_sure=True)
-        wanted = [self._config.no_speech, *self._language_ids.values()]
-        sampling = SamplingParams(1, top_logprobs=0, logprob_ids=wanted)
+        sampling = SamplingParams(1, top_logprobs=0, logprob_ids=list(self._language_ids.values()))
         (token,) = (await engine.continue_ids([self._config.decoder_start_token_id], piece, sampling)).tokens
-        logprob, code = max(zip((logprob for _, logprob in token.top[1:]), self._language_ids, strict=True))
+        logprob, code = max(zip((logprob for _, logprob in token.top), self._language_ids, strict=True))
         return LanguageGuess(code, math.exp(logprob) >= SURE_LANGUAGE_PROBABILITY)
 
     async def transcribe(self, piece: SpeechPiece, options: Options, engine: Engine) -> list[Segment]:
