@@ -62,6 +62,12 @@ class Checkpoint:
                 raise StartupError(f"{self.folder} has no {name}, which this model needs.") from error
             raise StartupError(f"{self.folder / name} has a setting that is not supported: {error}.") from error
 
+    def image_config(self, kind: type[T]) -> T:
+        """The image processor's settings, which transformers 5 saves inside the processor's."""
+        if nested := self.json("processor_config.json").get("image_processor"):
+            return self.config(kind, "processor_config.json", nested)
+        return self.config(kind, "preprocessor_config.json")
+
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download

@@ -3,26 +3,34 @@
 A key that is absent takes the default that transformers gives it, since saved configs leave defaults out.
 """
 
-from typing import Any, Literal
+import sys
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
 ActivationName = Literal["silu", "gelu", "gelu_pytorch_tanh", "relu"]
+CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
 class RopeConfig(msgspec.Struct, frozen=True):
     rope_theta: float
-    rope_type: Literal["default", "linear", "llama3"] = "default"
+    rope_type: Literal["default", "mrope", "linear", "llama3", "longrope"] = "default"
+    partial_rotary_factor: float = 1.0
     factor: float = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_max_position_embeddings: int = 8192
+    short_factor: list[float] = []
+    long_factor: list[float] = []
+    attention_factor: float | None = None
+    mrope_section: list[int] = []  # how many frequencies turn with time, with the row and with the column
 
 
-class LlamaConfig(msgspec.Struct, frozen=True):
-    """Granite is a Llama with four multipliers."""
+class DecoderConfig(msgspec.Struct, frozen=True):
+    """What the decoders of Llama's kind share."""
 
-    model_type: Literal["llama", "granite"] = "llama"
+    fused_projections: ClassVar[bool] = False  # the checkpoint has q, k and v as one tensor, and gate and up too
+
     vocab_size: int = 32000
     hidden_size: int = 4096
     intermediate_size: int = 11008
@@ -53,17 +61,74 @@ class LlamaConfig(msgspec.Struct, frozen=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
+    def qkv_bias(self) -> bool:
+        return self.attention_bias
+
+    @property
     def attention_scale(self) -> float:
-        return self.attention_multiplier or (1.0 if self.model_type == "granite" else self.head_size**-0.5)
+        return self.attention_multiplier or self.head_size**-0.5
+
+    @property
+    def max_positions(self) -> int:
+        """Attention has no sliding window, so a model that has one is served only as far as it makes no difference."""
+        return self.max_position_embeddings
 
     @property
     def rope(self) -> RopeConfig:
         given = self.rope_parameters or self.rope_scaling or {}
         older = {"rope_theta": self.rope_theta, "rope_type": given.get("type", "default")}
-        return msgspec.convert(older | given, RopeConfig)
+        return msgspec.convert(older | self._rope_defaults() | given, RopeConfig)
+
+    def _rope_defaults(self) -> dict[str, Any]:
+        return {}
 
     def __post_init__(self) -> None:
         _ = self.rope  # an unknown kind fails with the rest of the config
+
+
+class LlamaConfig(DecoderConfig, frozen=True):
+    """Granite is a Llama with four multipliers."""
+
+    model_type: Literal["llama", "granite"] = "llama"
+
+    @property
+    def attention_scale(self) -> float:
+        return self.attention_multiplier or (1.0 if self.model_type == "granite" else self.head_size**-0.5)
+
+
+class Qwen2Config(DecoderConfig, frozen=True):
+    max_position_embeddings: int = 32768
+    use_sliding_window: bool = False
+    sliding_window: int | None = 4096
+
+    @property
+    def qkv_bias(self) -> bool:
+        return True
+
+    @property
+    def max_positions(self) -> int:
+        return min(self.max_position_embeddings, (self.use_sliding_window and self.sliding_window) or sys.maxsize)
+
+
+class Phi3Config(DecoderConfig, frozen=True):
+    fused_projections = True
+
+    max_position_embeddings: int = 4096
+    original_max_position_embeddings: int = 4096
+    rms_norm_eps: float = 1e-5
+    partial_rotary_factor: float = 1.0
+    sliding_window: int | None = None
+
+    @property
+    def max_positions(self) -> int:
+        return min(self.max_position_embeddings, self.sliding_window or sys.maxsize)
+
+    def _rope_defaults(self) -> dict[str, Any]:
+        return {
+            "partial_rotary_factor": self.partial_rotary_factor,
+            "original_max_position_embeddings": self.original_max_position_embeddings,
+            "factor": self.max_position_embeddings / self.original_max_position_embeddings,
+        }
 
 
 class SiglipConfig(msgspec.Struct, frozen=True):

@@ -79,7 +79,12 @@ class ServerArgs:
     allowed_local_media_path: str | None = _flag("media", None, "the folder that file URLs and paths may lead into")
     max_media_mb: int = _flag("media", 128, "the most that one request may fetch or read", type=_integer(1))
     max_media_per_request: int = _flag("media", 256, "media in one request", type=_integer(0))
-    max_image_pixels: int = _flag("media", 128_000_000, "the largest image", type=_integer(1))
+    max_image_pixels: int = _flag("media", 128_000_000, "the largest image or frame", type=_integer(1))
+    mm_process_config: str | None = _flag(
+        "media", None, 'default settings by kind, as JSON: {"image": {"max_pixels": 1003520}, "video": {"fps": 1}}'
+    )
+    max_video_frames: int = _flag("media", 768, "the most frames that a request may take of a video", type=_integer(1))
+    max_video_seconds: int = _flag("media", 4 * 3600, "the longest video file", type=_integer(1))
     max_clip_seconds: int = _flag("media", 1800, "the longest audio in a chat message", type=_integer(1))
     max_recording_seconds: int = _flag("media", 12 * 3600, "the longest recording to transcribe", type=_integer(1))
     media_fetch_timeout: int = _flag("media", 30, "seconds to fetch one URL", type=_integer(1))

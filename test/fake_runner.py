@@ -5,6 +5,7 @@ A slot's "KV" is a hash of all the input up to its position, so reading a wrong 
 
 from array import array
 from collections import deque
+from dataclasses import replace
 from itertools import count
 
 from sgl_mm.ipc.messages import Features, Generate
@@ -21,14 +22,19 @@ CROSS_SLOTS = 100
 
 
 def build_prompt(*parts, cross=()):
-    """A part is a list of token ids, or a picture as (name, rows). `cross` has pictures to cross-attend to."""
+    """A part is a list of token ids, or a picture as (name, rows). `cross` has (name, rows, anchor)."""
     ids, items = [], []
     for part in parts:
         if isinstance(part, tuple):
             key, span = digest(*part), Span(len(ids), len(ids) + part[1])
             items.append(MultimodalDataItem(Modality.IMAGE, key, pad_value(key), (span,), cost=part[1]))
         ids += [PLACEHOLDER] * part[1] if isinstance(part, tuple) else part
-    return ids, MultimodalInputs(tuple(items), build_prompt(*cross)[1].items if cross else ())
+    seen = build_prompt(*(picture[:2] for picture in cross))[1].items if cross else ()
+    anchored = (
+        replace(item, anchor=picture[2], pad_value=pad_value(digest(item.digest, ids[picture[2]])))
+        for item, picture in zip(seen, cross, strict=True)
+    )
+    return ids, MultimodalInputs(tuple(items), tuple(anchored))
 
 
 def with_rows(ids, placements):

@@ -26,11 +26,15 @@ from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.ipc.messages import Features, Generate
 from sgl_mm.models.registry import family_of
 from sgl_mm.multimodal.items import Modality
+from sgl_mm.multimodal.processor import ProcessedMedium
 from sgl_mm.runner.model_runner import ModelRunner
 from sgl_mm.sampling_params import SamplingParams
 from sgl_mm.scheduler.scheduler import Scheduler
 from sgl_mm.server_args import ServerArgs
-from sgl_mm.tokenizer.chat_template import ChatTemplate, Conversation, Turn, read_template
+from sgl_mm.tokenizer.chat_template import Conversation, Turn, load_templates
+from sgl_mm.tokenizer.media_part import MediaPart
+from sgl_mm.tokenizer.media_settings import SettingsResolver
+from sgl_mm.tokenizer.preprocessing import Preprocessor
 from sgl_mm.tokenizer.prompt import PromptBuilder
 from sgl_mm.tokenizer.vocabulary import Vocabulary
 
@@ -151,20 +155,34 @@ class LocalEngine:
         self.scheduler = Scheduler(args, self.runner.capacity)
         self.processor = family_of(checkpoint).processor_class()(checkpoint)
         vocabulary = Vocabulary(checkpoint, self.processor.fill_tokens.values())
-        template = ChatTemplate(read_template(checkpoint, None) or "", vocabulary, self.processor, [])
-        self.prompts = PromptBuilder(vocabulary, self.processor, template, self.runner.capacity)
+        templates = load_templates(checkpoint, None, vocabulary, self.processor, [])
+        self.prompts = PromptBuilder(vocabulary, self.processor, templates, self.runner.capacity)
+        self._settings = SettingsResolver(self.processor, args)
+        self._preprocessor = Preprocessor(args, self.processor, self.runner.capacity)
 
-    def prompt(self, *content, salt=None, **overrides):
-        media = [
-            self.processor.process_audio(part)
-            if isinstance(part, np.ndarray)
-            else self.processor.process_image(part, self.processor.settings(Modality.IMAGE, False, overrides))
-            for part in content
-            if not isinstance(part, str)
+    def medium(self, given, **overrides):
+        """Samples are a clip, a list is a video's frames, and a ready medium stays as it is."""
+        if isinstance(given, ProcessedMedium):
+            return given
+        if isinstance(given, np.ndarray):
+            return self.processor.process_audio(given)
+        is_video = isinstance(given, list)
+        part = MediaPart(Modality.VIDEO if is_video else Modality.IMAGE, [], "part", frames=is_video)
+        files = [encoded(image, "BMP") for image in (given if is_video else [given])]
+        return self._preprocessor.run(part, files, self._settings.resolve(part, overrides))
+
+    def prompt(self, *content, **options):
+        return self.dialogue(content, **options)
+
+    def dialogue(self, *messages, salt=None, **overrides):
+        """The user and the assistant take turns."""
+        messages = [[p if isinstance(p, str) else self.medium(p, **overrides) for p in parts] for parts in messages]
+        turns = [
+            Turn(("user", "assistant")[index % 2], [p if isinstance(p, str) else p.modality for p in parts])
+            for index, parts in enumerate(messages)
         ]
-        modalities = (medium.modality for medium in media)
-        turn = Turn("user", [part if isinstance(part, str) else next(modalities) for part in content])
-        return self.prompts.from_chat(Conversation([turn]), media, salt)
+        media = [part for parts in messages for part in parts if not isinstance(part, str)]
+        return self.prompts.from_chat(Conversation(turns), media, salt)
 
     def window(self, samples, ids=(1, 2, 3)):
         return self.prompts.with_cross_attention(list(ids), self.processor.process_audio(samples), None)

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from sgl_mm.api.chat import chat_completion
 from sgl_mm.api.completions import completion
+from sgl_mm.api.embeddings import embeddings
 from sgl_mm.api.http import (
     FramesResponse,
     RequireKey,
@@ -19,7 +20,7 @@ from sgl_mm.api.http import (
     read_body,
     read_upload,
 )
-from sgl_mm.api.schemas import ChatRequest, CompletionRequest, S, TranscriptionRequest, parse
+from sgl_mm.api.schemas import ChatRequest, CompletionRequest, EmbeddingRequest, S, TranscriptionRequest, parse
 from sgl_mm.api.transcriptions import transcription
 from sgl_mm.errors import RequestError
 from sgl_mm.tokenizer.manager import TokenizerManager
@@ -51,11 +52,15 @@ def create_app(manager: TokenizerManager) -> FastAPI:
         body = await read(request, CompletionRequest)
         return FramesResponse(completion(manager, body), manager.client, stream=body.stream)
 
+    @app.post("/v1/embeddings")
+    async def embed(request: Request) -> Response:
+        return FramesResponse(embeddings(manager, await read(request, EmbeddingRequest)), manager.client, stream=False)
+
     @app.post("/v1/audio/transcriptions")
     @app.post("/v1/audio/translations")
     async def transcriptions(request: Request) -> Response:
         if manager.transcriber is None:
-            raise RequestError("This model takes no audio, so it can't transcribe or translate.", param="model")
+            raise manager.media.unsupported("audio, so it can't transcribe or translate", "model")
         fields, file = await read_upload(request, manager.args.max_upload_mb)
         try:
             body = parse(TranscriptionRequest, msgspec.json.encode(fields))

@@ -4,15 +4,14 @@ import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import aclosing
-from typing import Any
 
 from sgl_mm.api.replies import Frames, Json, Reply, token_text
 from sgl_mm.api.sampling import make_choices
-from sgl_mm.api.schemas import CompletionRequest
+from sgl_mm.api.schemas import CompletionRequest, as_batch
+from sgl_mm.multimodal.binding import Prompt
 from sgl_mm.sampling_params import Token
 from sgl_mm.tokenizer.generation import Delta
 from sgl_mm.tokenizer.manager import TokenizerManager
-from sgl_mm.tokenizer.prompt import Prompt
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
@@ -57,8 +56,7 @@ class CompletionReply(Reply):
 
 async def completion(manager: TokenizerManager, body: CompletionRequest) -> Frames:
     manager.prompts.check_takes_prompts()
-    is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
-    given: Any = body.prompt if is_batch else [body.prompt]
+    given = as_batch(body.prompt)
     with manager.admit(len(given) * body.n):
         prompts, texts = await asyncio.to_thread(_read_prompts, manager, body, given)
         choices = make_choices(
@@ -80,10 +78,7 @@ def _read_prompts(
 ) -> tuple[list[Prompt], list[str] | None]:
     """The prompts, and their texts if they are to be echoed."""
     prompts = [
-        manager.prompts.from_text(prompt, body.cache_salt, add_special_tokens=body.add_special_tokens)
-        if isinstance(prompt, str)
-        else manager.prompts.from_ids(prompt, body.cache_salt)
-        for prompt in given
+        manager.prompts.from_raw(raw, body.cache_salt, add_special_tokens=body.add_special_tokens) for raw in given
     ]
     if not body.echo:
         return prompts, None

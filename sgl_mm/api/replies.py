@@ -22,8 +22,14 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, manager: TokenizerManager, body: GenerationRequest, warnings: Sequence[str] = ()) -> None:
-        self._manager, self._options = manager, body
+    def __init__(
+        self,
+        manager: TokenizerManager,
+        body: GenerationRequest,
+        warnings: Sequence[str] = (),
+        media: Sequence[Json] = (),
+    ) -> None:
+        self._manager, self._options, self._media = manager, body, media
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -43,17 +49,19 @@ class Reply(ABC):
     async def frames(self, choices: Sequence[Choice], *, score_prompt: bool = False) -> Frames:
         """One frame, unless the request streams."""
         options, head = self._options, self._head
-        prompt_ids = {"prompt_token_ids": choices[0].prompt.input_ids} if options.return_token_ids else {}
+        once: Json = {"media": self._media} if self._media else {}
+        if options.return_token_ids:
+            once["prompt_token_ids"] = choices[0].prompt.input_ids
         async with aclosing(generate(self._manager.client, choices, score_prompt=score_prompt)) as deltas:
             async for delta in deltas:
                 if options.stream:
                     opening = self.opening(delta.choice) if delta.is_first else None
                     for entry in filter(None, (opening, self._entry(delta))):
-                        yield {**head, "choices": [entry], **prompt_ids}
-                        prompt_ids = {}
+                        yield {**head, "choices": [entry], **once}
+                        once = {}
         if not options.stream:
             entries = [self._entry(choice.whole()) for choice in choices]
-            yield {**head, "choices": entries, "usage": _usage(choices, options.n), **prompt_ids}
+            yield {**head, "choices": entries, "usage": _usage(choices, options.n), **once}
         elif options.stream_options.include_usage:
             yield {**head, "choices": [], "usage": _usage(choices, options.n)}
 

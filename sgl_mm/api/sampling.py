@@ -9,10 +9,10 @@ import msgspec
 from sgl_mm.api.schemas import GenerationRequest
 from sgl_mm.configs import GenerationConfig
 from sgl_mm.errors import RequestError, context_length_error
+from sgl_mm.multimodal.binding import Prompt
 from sgl_mm.sampling_params import SamplingParams
 from sgl_mm.tokenizer.generation import Choice, TextOptions
 from sgl_mm.tokenizer.manager import TokenizerManager
-from sgl_mm.tokenizer.prompt import Prompt
 
 T = TypeVar("T")
 _SEED_STEP = 0x9E3779B97F4A7C15  # keeps the choices of neighbouring seeds apart

@@ -79,18 +79,11 @@ class GenerationRequest(Schema):
     return_token_ids: bool = False
 
 
-_RESOLUTION_FIELDS = "max_pixels min_pixels resized_height resized_width max_dynamic_patch min_dynamic_patch"
-
-
-class ImageURL(Schema):
-    unsupported = dict.fromkeys(_RESOLUTION_FIELDS.split(), ())
+class Link(Schema):
+    model_config = ConfigDict(extra="allow")  # settings of this medium
 
     url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"
-
-
-class AudioURL(Schema):
-    url: str
 
 
 class InputAudio(Schema):
@@ -102,14 +95,19 @@ def _as_url(value: Any) -> Any:
 
 
 class ContentPart(Schema):
-    unsupported = ImageURL.unsupported
+    """Its content is in the field that `type` names."""
+
+    model_config = ConfigDict(extra="allow")
 
     type: str
     text: str | None = None
     refusal: str | None = None
-    image_url: Annotated[ImageURL | None, BeforeValidator(_as_url)] = None
-    audio_url: Annotated[AudioURL | None, BeforeValidator(_as_url)] = None
+    image_url: Annotated[Link | None, BeforeValidator(_as_url)] = None
+    video_url: Annotated[Link | None, BeforeValidator(_as_url)] = None
+    audio_url: Annotated[Link | None, BeforeValidator(_as_url)] = None
+    video: str | list[str] | None = None
     input_audio: InputAudio | None = None
+    image_embeds: str | None = None
     audio_embeds: str | None = None
 
 
@@ -153,6 +151,37 @@ class CompletionRequest(GenerationRequest):
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     add_special_tokens: bool = True
+
+
+class EmbeddingInput(Schema):
+    text: str | None = None
+    image: str | None = None
+    video: str | None = None
+    audio: str | None = None
+
+
+class EmbeddingRequest(Schema):
+    unsupported = {
+        **dict.fromkeys(("chat_template", "truncate_prompt_tokens"), ()),
+        **dict.fromkeys(("normalize", "use_activation"), (True,)),
+        "continue_final_message": (False,),
+        "embed_dtype": ("float32",),
+    }
+
+    input: str | list[StrictInt] | list[str] | list[list[StrictInt]] | list[EmbeddingInput] | None = None
+    messages: list[Message] = []
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    add_special_tokens: bool = True
+    add_generation_prompt: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
+    cache_salt: str | None = None
+
+
+def as_batch(prompts: Any) -> list[Any]:
+    """A list of token ids is one prompt."""
+    return prompts if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int) else [prompts]
 
 
 class TranscriptionRequest(Schema):

@@ -63,6 +63,12 @@ class PagedLayout(NamedTuple):
         """From each sequence's numbers of queries and of keys."""
         return cls(bounds_of(queries), bounds_of(keys), key_slots.int())
 
+    @classmethod
+    def of_runs(cls, runs: Iterable[tuple[int, Tensor]]) -> "PagedLayout":
+        """An encoder's mask: for each run of neighbouring queries, their number and the rows that they see."""
+        queries, keys = zip(*runs, strict=True)
+        return cls.of(queries, map(len, keys), torch.cat(keys))
+
 
 def bounds_of(lengths: Iterable[int]) -> Tensor:
     """Where sequences of these lengths start, end to end, and where the last one stops."""
@@ -132,7 +138,7 @@ class Backend(ABC):
 
     @abstractmethod
     def cross_attention(self, q: Tensor, cache: KVCache, layout: PagedLayout, scale: float) -> Tensor:
-        """Each row sees all of its sequence's slots. Queries and the result are [rows, heads * head_dim]."""
+        """Each row sees all of its sequence's slots; none give zeros. Both ends are [rows, heads * head_dim]."""
 
     @abstractmethod
     def ragged_attention(
@@ -145,4 +151,4 @@ class Backend(ABC):
 
     @abstractmethod
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        """x[rows]"""
+        """x[rows], with zeros for -1."""

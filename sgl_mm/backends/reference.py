@@ -108,6 +108,8 @@ class ReferenceBackend(Backend):
         )
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+        if not len(k):
+            return torch.zeros_like(q, dtype=self.dtype).flatten(1)
         q, k, v = (x.transpose(0, 1)[None].to(self.dtype) for x in (q, k, v))
         if bias is not None and bias.is_floating_point():
             bias = bias.to(self.dtype)
@@ -115,7 +117,7 @@ class ReferenceBackend(Backend):
         return out[0].transpose(0, 1).flatten(1)
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        return x.index_select(0, rows)
+        return x.index_select(0, rows.clamp(min=0)).masked_fill_(rows[:, None] < 0, 0)
 
 
 def _slices(bounds: Tensor) -> list[slice]:

@@ -34,6 +34,7 @@ class Generate(Message, frozen=True):
     score_from: int | None = None  # the first prompt position whose logprob is wanted; at least 1
     adapter: str | None = None
     attention_maps: bool = False  # also say where in the cross-attended items each scored token looked
+    pools: bool = False  # give the last token's final state
 
 
 class Abort(Message, frozen=True):
@@ -73,6 +74,7 @@ class Output(msgspec.Struct, frozen=True, omit_defaults=True):
     cached_tokens: int = 0
     scored: list[Token] = []
     attention_maps: np.ndarray | None = None  # scores, as [heads, scored tokens, positions]
+    pooled: np.ndarray | None = None
     token: Token | None = None
     finish_reason: FinishReason | None = None
     failure: Failure | None = None

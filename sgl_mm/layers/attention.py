@@ -1,6 +1,8 @@
 """Attention blocks for decoders and for encoders. All add their result to the residual stream."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +13,17 @@ from sgl_mm.layers.linear import Linear
 _QKV = ("q_proj", "k_proj", "v_proj")
 
 
+class CrossLayout(NamedTuple):
+    layout: PagedLayout
+    seeing_rows: Tensor  # each row's own number, or -1 if it sees no media
+
+
 @dataclass(frozen=True)
 class CrossContext:
     """Where a step's sequences find their encoders' keys and values."""
 
     layout: PagedLayout
+    seeing_rows: Tensor
     caches: list[KVCache]
     queries: list[Tensor] | None = None  # if given, each layer leaves its queries here
 
@@ -72,17 +80,41 @@ class CrossAttention(nn.Module):
 
 
 class EncoderAttention(nn.Module):
-    def __init__(self, backend: Backend, width: int, heads: int, *, key_bias: bool = True) -> None:
+    """`qkv` names the checkpoint's three projections, or its one; `out` names the last, or is the layer itself."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        width: int,
+        heads: int,
+        *,
+        qkv: Sequence[str] = _QKV,
+        bias: bool | Collection[str] = True,
+        out: str | Linear = "out_proj",
+    ) -> None:
         super().__init__()
         self.backend, self.heads, self.scale = backend, heads, (width // heads) ** -0.5
-        self.qkv_proj = Linear(backend, width, dict.fromkeys(_QKV, width), bias=key_bias or _QKV[::2])
-        self.out_proj = Linear(backend, width, width, bias=True)
+        self.qkv_proj = Linear(backend, width, dict.fromkeys(qkv, 3 * width // len(qkv)), bias=bias)
+        self.out_proj = Linear(backend, width, {out: width}, bias=bool(bias)) if isinstance(out, str) else out
 
-    def forward(self, x: Tensor, residual: Tensor, sequences: Tensor | PagedLayout) -> Tensor:
-        """`sequences` is their bounds, or a layout where only some of their rows are keys."""
-        q, k, v = self.qkv_proj(x).unflatten(1, (3, self.heads, -1)).unbind(1)
+    def forward(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        sequences: Tensor | PagedLayout,
+        *,
+        cos_sin: Tensor | None = None,
+        biases: Sequence[Tensor] | None = None,
+    ) -> Tensor:
+        """`sequences` is their bounds, or a layout that says which rows each run of queries sees."""
+        if cos_sin is None:
+            q, k, v = self.qkv_proj(x).unflatten(1, (3, self.heads, -1)).unbind(1)
+        else:
+            k, v = torch.empty(2, len(x), self.heads, x.shape[1] // self.heads, dtype=self.backend.dtype)
+            rows = torch.arange(len(x), dtype=torch.int32)
+            q = self.backend.rotary_kv_write(self.qkv_proj(x, wide=True), cos_sin, KVCache(k, v), rows)
         if isinstance(sequences, PagedLayout):
             attended = self.backend.cross_attention(q.flatten(1), KVCache(k, v), sequences, self.scale)
         else:
-            attended = self.backend.ragged_attention(q, k, v, sequences, self.scale)
+            attended = self.backend.ragged_attention(q, k, v, sequences, self.scale, biases)
         return self.out_proj(attended, residual)

@@ -1,4 +1,4 @@
-"""Feed-forward blocks. Both add their result to the residual stream."""
+"""Feed-forward blocks."""
 
 from torch import Tensor, nn
 
@@ -16,14 +16,43 @@ class MLP(nn.Module):
         return self.fc2(self.fc1(x), residual)
 
 
-class GatedMLP(nn.Module):
+class Projector(nn.Module):
+    """From an encoder's rows to embeddings. `names` are the checkpoint's for the two linears."""
+
     def __init__(
-        self, backend: Backend, width: int, hidden: int, activation: Activation, *, bias: bool, scale: float
+        self,
+        backend: Backend,
+        sizes: tuple[int, int, int],
+        activation: Activation = Activation.GELU,
+        names: tuple[str, str] = ("0", "2"),
     ) -> None:
         super().__init__()
-        sizes = {"gate_proj": hidden, "up_proj": hidden}
+        inputs, hidden, outputs = sizes
+        self.first = Linear(backend, inputs, {names[0]: hidden}, bias=True, activation=activation)
+        self.second = Linear(backend, hidden, {names[1]: outputs}, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x), wide=True)
+
+
+class GatedMLP(nn.Module):
+    """`fused` says that the checkpoint has the gate and the up projection as one tensor."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        width: int,
+        hidden: int,
+        activation: Activation,
+        *,
+        bias: bool = False,
+        scale: float = 1.0,
+        fused: bool = False,
+    ) -> None:
+        super().__init__()
+        sizes = {"gate_up_proj": 2 * hidden} if fused else {"gate_proj": hidden, "up_proj": hidden}
         self.gate_up_proj = Linear(backend, width, sizes, bias=bias, activation=activation, gate=0)
         self.down_proj = Linear(backend, hidden, width, bias=bias, scale=scale)
 
-    def forward(self, x: Tensor, residual: Tensor, adapters: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor, adapters: Tensor | None = None) -> Tensor:
         return self.down_proj(self.gate_up_proj(x, None, adapters), residual, adapters)

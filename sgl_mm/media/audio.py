@@ -9,11 +9,10 @@ import av
 import numpy as np
 
 from sgl_mm.errors import RequestError
+from sgl_mm.media.container import open_container, packets
 from sgl_mm.media.spectrogram import SAMPLE_RATE
 from sgl_mm.media.truncation import is_cut_off
 
-# FFmpeg has others, and some of them, such as playlists, open further files and URLs.
-FORMATS = "wav,w64,aiff,au,caf,flac,mp3,aac,ac3,eac3,amr,ogg,mov,matroska,avi,asf,flv,mpeg,mpegts,wv"
 LOWEST_RATE = 1000
 _LONGEST_IGNORED_GAP = 0.2  # seconds; timestamps jitter
 _LOUDEST = 1e5  # float files may go past 1, and the square of this is still finite
@@ -60,22 +59,14 @@ class AudioFile:
         """Headers can lack a length or lie about it. Packets' own lengths are quick to add up, with no decoding."""
         with self._open() as (container, stream):
             ticks = 0
-            for packet in _packets(container, stream):
+            for packet in packets(container, stream):
                 ticks += 0 if packet is None else packet.duration or 0
                 if stream.time_base and ticks * stream.time_base > self._max_seconds + 1:
                     raise RequestError(self._too_long)
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Any, Any]]:
-        if not self._file.seek(0, io.SEEK_END):
-            raise RequestError("the audio file is empty")
-        self._file.seek(0)
-        try:
-            options = {"format_whitelist": FORMATS, "protocol_whitelist": "none"}
-            container = av.open(_Nameless(self._file), "r", container_options=options, metadata_errors="ignore")
-        except (av.FFmpegError, OSError, ValueError):
-            raise RequestError("the data is not audio in a known format, or its start or index is cut off") from None
-        with container:
+        with open_container(self._file, "audio") as container:
             if not container.streams.audio:
                 raise RequestError("the file has no sound track")
             if container.streams.audio[0].codec_context is None:
@@ -83,7 +74,7 @@ class AudioFile:
             yield container, container.streams.audio[0]
 
     def _frames(self, container: Any, stream: Any, damage: list[float]) -> Iterator[Any]:
-        for packet in _packets(container, stream):
+        for packet in packets(container, stream):
             try:
                 if packet is None:
                     raise ValueError("the container is damaged")
@@ -96,27 +87,6 @@ def decode_audio(data: bytes, max_seconds: int) -> tuple[np.ndarray, str | None]
     """A clip's samples, and a warning if part of it was lost."""
     file = AudioFile(io.BytesIO(data), max_seconds, "--max-clip-seconds")
     return np.concatenate(list(file.blocks())), file.warning
-
-
-class _Nameless:
-    """Keeps FFmpeg from guessing the format from a name."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.read, self.tell, self._file = file.read, file.tell, file
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        try:
-            return self._file.seek(offset, whence)
-        except (OSError, ValueError, OverflowError):  # a damaged index can point anywhere
-            return -1
-
-
-def _packets(container: Any, stream: Any) -> Iterator[Any]:
-    """Ends with None if the container is damaged."""
-    try:
-        yield from container.demux(stream)
-    except (av.FFmpegError, OSError, ValueError, IndexError):
-        yield None
 
 
 class _Mono:

@@ -1,21 +1,23 @@
 """Embeddings that a request brings itself: safetensors, or .npy without pickle."""
 
 import io
+from typing import Annotated
 
+import msgspec
 import numpy as np
 import safetensors
 
 from sgl_mm.errors import RequestError
 
+_Positive = Annotated[int, msgspec.Meta(ge=1)]
 _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
-def decode_embeddings(data: bytes, width: int) -> np.ndarray:
-    """Float32, [rows, width]."""
+def decode_embeddings(data: bytes, width: int) -> tuple[np.ndarray, tuple[int, int] | None]:
+    """Float32 of [rows, width], and the metadata's `grid`."""
+    is_npy = data.startswith(b"\x93NUMPY")
     try:
-        array = (
-            np.load(io.BytesIO(data), allow_pickle=False) if data.startswith(b"\x93NUMPY") else _from_safetensors(data)
-        )
+        array = np.load(io.BytesIO(data), allow_pickle=False) if is_npy else _from_safetensors(data)
     except RequestError:
         raise
     except Exception as error:  # both readers raise many kinds on bad data
@@ -28,7 +30,16 @@ def decode_embeddings(data: bytes, width: int) -> np.ndarray:
         array = np.ascontiguousarray(array, np.float32)
     if not np.isfinite(array).all():
         raise RequestError("the embeddings are not all finite")
-    return array
+    return array, None if is_npy else _read_grid(data)
+
+
+def _read_grid(data: bytes) -> tuple[int, int] | None:
+    header = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    text = (header.get("__metadata__") or {}).get("grid")
+    try:
+        return None if text is None else msgspec.json.decode(text, type=tuple[_Positive, _Positive])
+    except ValueError:
+        raise RequestError('the metadata\'s grid must be rows and columns, such as "[3, 4]"') from None
 
 
 def _from_safetensors(data: bytes) -> np.ndarray:

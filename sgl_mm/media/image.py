@@ -61,6 +61,27 @@ def channels_first(image: Image.Image) -> np.ndarray:
     return np.stack([np.asarray(band) for band in image.split()])
 
 
+def resize(image: Image.Image, size: tuple[int, int], resample: int) -> Image.Image:
+    """Across and then down, as the models were trained. Pillow 13 may swap the passes, which rounds differently."""
+    for step in ((size[0], image.height), size):
+        image = image if image.size == step else image.resize(step, resample)
+    return image
+
+
+def cut_tiles(image: Image.Image, columns: int, rows: int) -> list[Image.Image]:
+    """Row by row."""
+    width, height = image.width // columns, image.height // rows
+    corners = ((column * width, row * height) for row in range(rows) for column in range(columns))
+    return [image.crop((left, top, left + width, top + height)) for left, top in corners]
+
+
+def on_canvas(image: Image.Image, size: tuple[int, int], colour: str) -> Image.Image:
+    """Padded on the right and at the bottom."""
+    canvas = Image.new("RGB", size, colour)
+    canvas.paste(image)
+    return canvas
+
+
 def _turn_upright(image: Image.Image) -> Image.Transpose | None:
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))

@@ -1,5 +1,6 @@
 """Log-mel spectrograms of 16 kHz sound, as [frames, bins]. In numpy, and without BLAS, whose threads would spin."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -19,10 +20,24 @@ def mel_spectrogram(samples: np.ndarray, filters: np.ndarray, window_length: int
     margin = (size - window_length) // 2
     window = np.pad(np.hanning(window_length + 1)[:-1], (margin, size - window_length - margin))
     frames = np.lib.stride_tricks.sliding_window_view(np.pad(samples, size // 2, "reflect"), size)[::HOP]
+    return _mel_power(frames, lambda block: block * window, filters)
+
+
+def kaldi_log_mel(samples: np.ndarray, bins: int, top_hertz: float) -> np.ndarray:
+    """On the scale of 16-bit samples, from Hamming windows of 25 ms that are each pre-emphasised; nothing is padded."""
+
+    def shape(block: np.ndarray) -> np.ndarray:
+        return (block - 0.97 * np.pad(block[:, :-1], ((0, 0), (1, 0)), "edge")) * (32768 * np.hamming(400))
+
+    frames = np.lib.stride_tricks.sliding_window_view(samples, 400)[::HOP]
+    return np.log(np.maximum(_mel_power(frames, shape, _kaldi_filters(512, bins, top_hertz)), 1))
+
+
+def _mel_power(frames: np.ndarray, shape: Callable[[np.ndarray], np.ndarray], filters: np.ndarray) -> np.ndarray:
     bands = [np.flatnonzero(weights) for weights in filters]
     mel = np.empty((len(frames), len(filters)), np.float32)
     for start in range(0, len(frames), _FRAMES_AT_ONCE):
-        spectrum = np.fft.rfft(frames[start : start + _FRAMES_AT_ONCE] * window)
+        spectrum = np.fft.rfft(shape(frames[start : start + _FRAMES_AT_ONCE]), 2 * (filters.shape[1] - 1))
         power = (spectrum.real**2 + spectrum.imag**2).T.copy()
         by_bin = [
             np.einsum("f,ft->t", weights[band], power[band]) for weights, band in zip(filters, bands, strict=True)
@@ -51,6 +66,12 @@ def htk_filters(size: int, bins: int) -> np.ndarray:
     return _triangles(700 * np.expm1(np.linspace(0, np.log1p(SAMPLE_RATE / 1400), bins + 2)), size)
 
 
-def _triangles(corners: np.ndarray, size: int) -> np.ndarray:
-    hertz = np.fft.rfftfreq(size, 1 / SAMPLE_RATE)
-    return np.array([np.interp(hertz, corners[at : at + 3], [0, 1, 0]) for at in range(len(corners) - 2)])
+@cache
+def _kaldi_filters(size: int, bins: int, top_hertz: float) -> np.ndarray:
+    """These are triangles on the mel scale itself."""
+    return _triangles(np.linspace(0, np.log1p(top_hertz / 700), bins + 2), size, lambda hertz: np.log1p(hertz / 700))
+
+
+def _triangles(corners: np.ndarray, size: int, scale: Callable[[np.ndarray], np.ndarray] = np.asarray) -> np.ndarray:
+    places = scale(np.fft.rfftfreq(size, 1 / SAMPLE_RATE))
+    return np.array([np.interp(places, corners[at : at + 3], [0, 1, 0]) for at in range(len(corners) - 2)])

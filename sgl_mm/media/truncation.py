@@ -1,4 +1,4 @@
-"""Tells a sound file that was cut off from a whole one. FFmpeg reads both to their end without complaint."""
+"""Tells a sound or video file that was cut off from a whole one. FFmpeg reads both to their end without complaint."""
 
 import io
 from typing import IO, Any

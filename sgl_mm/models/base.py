@@ -11,6 +11,9 @@ from sgl_mm.backends.base import Backend, KVCache
 from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.layers.attention import AttentionContext
 from sgl_mm.layers.embedding import Embedding
+from sgl_mm.layers.linear import Linear
+from sgl_mm.layers.norm import RMSNorm
+from sgl_mm.layers.rotary import Positions
 from sgl_mm.multimodal.items import MultimodalDataItem
 
 
@@ -24,20 +27,37 @@ class DecoderShape:
     max_positions: int
     cross_layers: int = 0
     cross_length: int = 0  # positions that a request usually cross-attends to
+    short_length: int | None = None  # in a longer sequence every token has other keys, as with LongRoPE
+
+
+@dataclass(frozen=True)
+class BuiltInAdapter:
+    """A LoRA on every linear of the decoder's layers, whose matrices lie among the model's own weights."""
+
+    rank: int
+    alpha: float
+    name_format: str  # of a matrix, from its `layer` and its `side`, A or B
 
 
 class Decoder(nn.Module, ABC):
     shape: DecoderShape
     embed_tokens: Embedding
     layers: nn.ModuleList
+    norm: RMSNorm
+    lm_head: Linear
 
     @abstractmethod
-    def position(self, embeddings: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def position(self, embeddings: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:
         """The input to the first layer, and each row's rotary cosines and sines."""
 
-    @abstractmethod
-    def forward(self, embeddings: Tensor, context: AttentionContext, logit_rows: Tensor) -> Tensor:
-        """Float32 logits for the given rows. Calls backend ops only, so that a step can be recorded and replayed."""
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
+        """Layers call backend ops only, so that a step can be recorded and replayed."""
+        for layer in self.layers:
+            x = layer(x, context)
+        return x
+
+    def logits(self, states: Tensor, rows: Tensor) -> Tensor:
+        return self.lm_head(self.norm(self.lm_head.backend.take_rows(states, rows)), wide=True)
 
     def store_cross(self, encoded: Tensor, caches: list[KVCache], slots: Tensor) -> None:
         """Project an encoder's rows into each layer's cross-KV pool."""
@@ -65,7 +85,7 @@ class Model(nn.Module, ABC):
         super().__init__()
         # Checkpoints to read, each with a function that names its tensors. Later ones override earlier ones.
         self.weight_sources: list[tuple[Checkpoint, Callable[[str], str]]] = [(checkpoint, str)]
-        self.adapters: dict[str, Checkpoint] = {}  # LoRA adapters that a request may name
+        self.adapters: dict[str, Checkpoint | BuiltInAdapter] = {}  # a checkpoint holds one in PEFT's form
 
     def apply_rules(self, logits: np.ndarray, history: list[int], num_generated: int) -> np.ndarray:
         """One row of logits, without the tokens that may not follow; for requests that ask for it."""
@@ -75,7 +95,7 @@ class Model(nn.Module, ABC):
         raise NotImplementedError(f"{type(self).__name__} takes no images")
 
     def get_video_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
-        raise NotImplementedError(f"{type(self).__name__} takes no video")
+        return self.get_image_feature(items)
 
     def get_audio_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
         raise NotImplementedError(f"{type(self).__name__} takes no audio")

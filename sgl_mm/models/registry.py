@@ -30,9 +30,17 @@ class Family:
 
 
 FAMILIES = {
+    "GraniteForCausalLM": Family("text", "Text"),
     "GraniteSpeechForConditionalGeneration": Family("granite_speech", "GraniteSpeech", transcribes=True),
     "Idefics3ForConditionalGeneration": Family("smolvlm", "SmolVLM"),
-    "LlamaForCausalLM": Family("llama", "Llama"),
+    "LlamaForCausalLM": Family("text", "Text"),
+    "MiniCPMO": Family("minicpm", "MiniCPM", transcribes=True),
+    "MiniCPMV": Family("minicpm", "MiniCPM"),
+    "MllamaForConditionalGeneration": Family("mllama", "Mllama"),
+    "Phi3ForCausalLM": Family("text", "Text"),
+    "Phi4MMForCausalLM": Family("phi4mm", "Phi4MM", transcribes=True),
+    "Qwen2ForCausalLM": Family("text", "Text"),
+    "Qwen2_5_VLForConditionalGeneration": Family("qwen2_5_vl", "Qwen25VL"),
     "SmolVLMForConditionalGeneration": Family("smolvlm", "SmolVLM"),
     "UltravoxModel": Family("ultravox", "Ultravox", transcribes=True),
     "WhisperForConditionalGeneration": Family("whisper", "Whisper", transcribes=True),

@@ -1,6 +1,6 @@
 """The records that describe a request's media to the scheduler and the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
@@ -30,8 +30,10 @@ class MultimodalDataItem:
     pad_value: int  # stands for the item's tokens in the radix cache
     spans: tuple[Span, ...]  # its embedding's rows are dealt to these, in order
     cost: int  # positions that the encoder computes
-    padding: int = 0  # frames at the feature's end that only pad it
+    margins: tuple[int, ...] = ()  # how much of the feature is only padding or context, as the family counts it
     precomputed: bool = False  # the feature is the embedding itself
+    adapter: str | None = None  # the request's; an encoder may have weights for each
+    anchor: int = 0  # of an item that is cross-attended to: the first prompt position that sees it
     feature: np.ndarray | None = None  # present only on the way to the encoder
 
     @property
@@ -71,6 +73,14 @@ class Placement(NamedTuple):
     rows: int
 
 
+class CrossRun(NamedTuple):
+    """So many neighbouring tokens cross-attend to the rows start:stop, which may be none."""
+
+    tokens: int
+    start: int
+    stop: int
+
+
 @dataclass(frozen=True, slots=True)
 class MultimodalInputs:
     """A request's items, ordered by where they start."""
@@ -78,6 +88,7 @@ class MultimodalInputs:
     items: tuple[MultimodalDataItem, ...] = ()
     # Read through cross-attention instead. Their spans count positions of that other sequence.
     cross_items: tuple[MultimodalDataItem, ...] = ()
+    positions: np.ndarray | None = None  # int32 [tokens, 3], where a token's position is not just its index
 
     def cache_ids(self, input_ids: list[int]) -> list[int]:
         """The prompt as the radix cache sees it. Placeholders alone would make all pictures look alike."""
@@ -85,4 +96,19 @@ class MultimodalInputs:
         for item in self.items:
             for start, stop in item.spans:
                 ids[start:stop] = [item.pad_value] * (stop - start)
+        for item in self.cross_items:
+            ids[item.anchor] = item.pad_value
         return ids
+
+
+def cross_runs(items: Sequence[MultimodalDataItem], start: int, stop: int) -> Iterator[CrossRun]:
+    """What the tokens start:stop see: the latest item so far, with those whose anchors lead up to it without a gap."""
+    seen, anchor = Span(0, 0), None
+    for item in items:
+        if item.anchor >= stop:
+            break
+        if item.anchor > start:
+            yield CrossRun(item.anchor - start, *seen)
+            start = item.anchor
+        seen, anchor = Span(seen.start if item.anchor - 1 == anchor else item.start, item.stop), item.anchor
+    yield CrossRun(stop - start, *seen)

@@ -1,18 +1,21 @@
 """What the tokenizer process needs from a family: how its media become items and prompt text."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from sgl_mm.checkpoint import Checkpoint
+from sgl_mm.errors import RequestError
 from sgl_mm.multimodal.hashing import feature_digest
 from sgl_mm.multimodal.items import Modality
+from sgl_mm.multimodal.positions import Grid
+from sgl_mm.multimodal.settings import FrameSampling, Settings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Piece:
     """An item before it is bound to a prompt."""
 
@@ -20,13 +23,31 @@ class Piece:
     feature_digest: bytes
     span_lengths: tuple[int, ...]
     cost: int
-    padding: int = 0
+    margins: tuple[int, ...] = ()
     precomputed: bool = False
+    grid: Grid | None = None
 
     @classmethod
-    def of(cls, feature: np.ndarray, tokens: int, cost: int, *, padding: int = 0, precomputed: bool = False) -> "Piece":
-        """A piece with one span."""
-        return cls(feature, feature_digest(feature), (tokens,), cost, padding, precomputed)
+    def of(
+        cls,
+        feature: np.ndarray,
+        tokens: int | Sequence[int],
+        cost: int,
+        *,
+        margins: tuple[int, ...] = (),
+        grid: Grid | None = None,
+    ) -> "Piece":
+        """`tokens` is the length of its span, or of each."""
+        spans = (tokens,) if isinstance(tokens, int) else tuple(tokens)
+        return cls(feature, feature_digest(feature), spans, cost, margins, grid=grid)
+
+    @classmethod
+    def of_embeddings(cls, rows: np.ndarray, spans: Sequence[int] = (), grid: Grid | None = None) -> "Piece":
+        return cls(rows, feature_digest(rows), tuple(spans) or (len(rows),), cost=0, precomputed=True, grid=grid)
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(self.span_lengths)
 
 
 @dataclass(frozen=True)
@@ -34,43 +55,78 @@ class ProcessedMedium:
     """One file after preprocessing. Nothing here depends on the prompt, so requests share it."""
 
     modality: Modality
-    markup: str  # replaces the placeholder; it has one fill token for each span of each piece
-    pieces: tuple[Piece, ...]
+    markup: str  # replaces the placeholder; it has one fill token for each span
+    pieces: tuple[Piece, ...] = ()  # the one behind each fill token, so a piece appears once for each of its spans
+    size: tuple[int, int] | None = None  # the width and height that the picture was scaled to, without padding
+    samples: np.ndarray | None = None  # of a clip, where `Processor.arrange` needs them
     warning: str | None = None  # about the file, for the reply
+    facts: Mapping[str, float] = field(default_factory=dict)  # for the reply too
 
     @property
     def nbytes(self) -> int:
-        return sum(piece.feature.nbytes for piece in self.pieces)
+        kept = 0 if self.samples is None else self.samples.nbytes
+        return kept + sum(piece.feature.nbytes for piece in set(self.pieces))
 
     @property
     def num_tokens(self) -> int:
-        return sum(sum(piece.span_lengths) for piece in self.pieces)
+        return sum(piece.num_tokens for piece in set(self.pieces))
+
+
+@dataclass(frozen=True)
+class Video:
+    """Frames at even times from 0 on. They are decoded as they are read, so keep none at its full size."""
+
+    frames: Iterable[Image.Image]
+    count: int
+    fps: float
+    seconds: float
 
 
 class Processor:
-    """Takes text only; a family adds its modalities. Methods run in worker threads."""
+    """Takes text only; a family adds its modalities. Methods run in worker threads, and may raise RequestError."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.placeholders: Mapping[Modality, str] = {}  # what the chat template writes for a medium
         self.fill_tokens: Mapping[Modality, str] = {}  # the token whose embedding an item's rows replace
         self.markup_tokens: tuple[str, ...] = ()  # the other tokens that mark media
+        self.stop_tokens: tuple[str, ...] = ()  # that end a reply, though no config says so
         self.part_separator = "\n"  # joins a message's parts, where the template takes only a string
-        self.precomputable: Collection[Modality] = ()  # whose embeddings a request may bring; each is one bare span
+        self.templates: Mapping[Modality, str] = {}  # take over from the checkpoint's, in a chat with such media
+        self.settings: Mapping[Modality, Settings] = {}  # the defaults
+        self.frame_sampling = FrameSampling()
+        self.cross_attends = False  # then a fill token stays one token, and says from where on its piece is seen
         self.takes_prompts = True  # false where only the transcription routes can build one
 
     def adapter(self, modalities: Collection[Modality]) -> str | None:
         """The model's own adapter for a request with such media."""
         return None
 
-    def settings(self, modality: Modality, low_detail: bool, overrides: Mapping[str, Any]) -> Any:
-        """All that changes preprocessing, as a msgspec struct. Raises ValueError for a bad override."""
-        if overrides:
-            raise ValueError(f"this model has no setting `{next(iter(overrides))}`")
+    def arrange(self, messages: Sequence[Sequence[ProcessedMedium]]) -> list[ProcessedMedium]:
+        """Each message's media, as one list. Here goes what depends on the other media, such as a number."""
+        return [medium for media in messages for medium in media]
 
     def process_image(self, image: Image.Image, settings: Any) -> ProcessedMedium:
         """From upright RGB pixels."""
         raise NotImplementedError
 
+    def process_video(self, video: Video, settings: Any) -> Iterator[ProcessedMedium]:
+        """In parts, which the caller joins. It stops as soon as they outgrow the context."""
+        raise NotImplementedError
+
     def process_audio(self, samples: np.ndarray) -> ProcessedMedium:
         """From float32 mono at 16 kHz."""
         raise NotImplementedError
+
+    def place_embeddings(self, modality: Modality, rows: np.ndarray, grid: tuple[int, int] | None) -> ProcessedMedium:
+        """From embeddings that a request brings, and the rows and columns that their metadata gives."""
+        return ProcessedMedium(modality, self.fill_tokens[modality], (Piece.of_embeddings(rows),))
+
+
+def tile_embeddings(rows: np.ndarray, grid: tuple[int, int] | None, tokens: int) -> tuple[Piece, ...]:
+    """A piece of so many tokens for each tile and for the overview. An image of one tile is its own overview."""
+    tiles = grid[0] * grid[1] if grid else 1
+    count = tiles + (tiles > 1)
+    if len(rows) != count * tokens:
+        layout = f"a grid of {list(grid)} tiles" if grid else "an image with no `grid` of tiles in its metadata"
+        raise RequestError(f"the embeddings have {len(rows)} rows, and {layout} takes {count * tokens}")
+    return tuple(map(Piece.of_embeddings, np.split(rows, count)))

@@ -1,7 +1,7 @@
-"""Loads PEFT's LoRA adapters onto a decoder's linears, as strictly as the weights."""
+"""Loads LoRA adapters onto a decoder's linears, as strictly as the weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -13,7 +13,10 @@ from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
 from sgl_mm.layers.base import Shape
 from sgl_mm.layers.linear import Linear, LoraWeights
+from sgl_mm.models.base import BuiltInAdapter
 
+Linears = Mapping[Linear, Mapping[str, Shape]]  # each layer's tensors, by their names in the base checkpoint
+Reader = Callable[[str, Shape], Tensor]
 _WEIGHTS = "adapter_model.safetensors"
 
 
@@ -30,14 +33,36 @@ class AdapterConfig(msgspec.Struct, frozen=True):
             raise ValueError("alpha_pattern")
 
 
-def load_adapters(adapters: Sequence[Checkpoint], linears: Mapping[Linear, Mapping[str, Shape]]) -> None:
-    """`linears` gives each layer's tensors by their names in the base checkpoint."""
-    per_adapter = [_read(adapter, linears) for adapter in adapters]
+def load_adapters(adapters: Sequence[Checkpoint | BuiltInAdapter], linears: Linears, read: Reader) -> None:
+    """`read` gives the model's own tensors."""
+    per_adapter = [
+        _read_peft(adapter, linears) if isinstance(adapter, Checkpoint) else _read_built_in(adapter, linears, read)
+        for adapter in adapters
+    ]
     for linear in linears:
         linear.load_adapters([weights[linear] for weights in per_adapter])
 
 
-def _read(adapter: Checkpoint, linears: Mapping[Linear, Mapping[str, Shape]]) -> dict[Linear, LoraWeights]:
+def built_in_tensors(adapter: BuiltInAdapter, linears: Linears) -> dict[str, Shape]:
+    return dict(matrix for wanted in linears.values() for pair in _pairs(adapter, wanted) for matrix in pair)
+
+
+def _pairs(adapter: BuiltInAdapter, wanted: Mapping[str, Shape]) -> Iterator[list[tuple[str, Shape]]]:
+    for name, shape in wanted.items():
+        if name.endswith(".weight"):
+            down, up = (adapter.name_format.format(layer=name.removesuffix(".weight"), side=side) for side in "AB")
+            yield [(down, (adapter.rank, shape[1])), (up, (shape[0], adapter.rank))]
+
+
+def _read_built_in(adapter: BuiltInAdapter, linears: Linears, read: Reader) -> dict[Linear, LoraWeights]:
+    scale = adapter.alpha / adapter.rank
+    return {
+        linear: LoraWeights([(read(*down), read(*up)) for down, up in _pairs(adapter, wanted)], scale)
+        for linear, wanted in linears.items()
+    }
+
+
+def _read_peft(adapter: Checkpoint, linears: Linears) -> dict[Linear, LoraWeights]:
     config, path = adapter.config(AdapterConfig, "adapter_config.json"), adapter.folder / _WEIGHTS
     adapter.download([path])
     try:

@@ -7,26 +7,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sgl_mm.backends.base import PagedLayout, bounds_of
-from sgl_mm.multimodal.items import Placement
+from sgl_mm.backends.base import PagedLayout
+from sgl_mm.layers.attention import CrossLayout
+from sgl_mm.layers.rotary import Positions
+from sgl_mm.multimodal.items import CrossRun, Placement
+from sgl_mm.multimodal.positions import as_text
 from sgl_mm.runner.plan import Chunk
 
 
 @dataclass(frozen=True)
 class ForwardBatch:
     input_ids: Tensor
-    positions: Tensor
+    positions: Positions
     layout: PagedLayout
     write_slots: Tensor
     adapters: Tensor  # an id for each row, or -1
-    cross_layout: PagedLayout | None
+    cross: CrossLayout | None  # None where no row sees any media
     placements: list[Placement]  # their targets are rows of the batch
     logit_rows: Tensor
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk], adapter_ids: Mapping[str | None, int]) -> "ForwardBatch":
         input_ids: list[int] = []
-        positions: list[int] = []
         logit_rows: list[int] = []
         placements: list[Placement] = []
         adapters: list[int] = []
@@ -35,32 +37,50 @@ class ForwardBatch:
             first_logit = len(input_ids) + chunk.logits_from - chunk.start
             logit_rows += range(first_logit, first_logit + chunk.num_logits)
             input_ids += chunk.input_ids
-            positions += range(chunk.start, chunk.stop)
             adapters += [adapter_ids[chunk.adapter]] * len(chunk.input_ids)
         slots = [np.frombuffer(chunk.slots, np.int32) for chunk in chunks]
         written = [own[chunk.start :] for own, chunk in zip(slots, chunks, strict=True)]
         layout = PagedLayout.of(
             (len(chunk.input_ids) for chunk in chunks), map(len, slots), _int32(np.concatenate(slots))
         )
-        cross_layout = None
-        if any(chunk.cross_slots for chunk in chunks):
-            cross = [np.frombuffer(chunk.cross_slots, np.int32) for chunk in chunks]
-            cross_layout = PagedLayout(layout.query_bounds, bounds_of(map(len, cross)), _int32(np.concatenate(cross)))
         return cls(
             _int32(input_ids),
-            _int32(positions),
+            _positions(chunks),
             layout,
             _int32(np.concatenate(written)),
             _int32(adapters),
-            cross_layout,
+            _cross_layout(chunks),
             placements,
             _int32(logit_rows),
         )
 
     def decoder_inputs(self) -> list[Tensor]:
         """Each tensor of the batch that a decoder reads, once."""
-        cross = self.cross_layout[1:] if self.cross_layout else ()
+        cross = (*self.cross.layout, self.cross.seeing_rows) if self.cross else ()
         return [*self.layout, self.write_slots, self.adapters, *cross, self.logit_rows]
+
+
+def _positions(chunks: Sequence[Chunk]) -> Positions:
+    if all(chunk.positions is None for chunk in chunks):
+        values = _int32([position for chunk in chunks for position in range(chunk.start, chunk.stop)])
+    else:
+        own = [as_text(chunk.start, chunk.stop) if chunk.positions is None else chunk.positions for chunk in chunks]
+        values = _int32(np.concatenate(own))
+    if not any(chunk.is_long for chunk in chunks):
+        return Positions(values)
+    return Positions(values, torch.tensor([chunk.is_long for chunk in chunks for _ in chunk.input_ids]))
+
+
+def _cross_layout(chunks: Sequence[Chunk]) -> CrossLayout | None:
+    """Each run of tokens that see the same rows is a sequence of its own."""
+    if not any(run.stop for chunk in chunks for run in chunk.cross_runs):
+        return None
+    runs = [(chunk, run) for chunk in chunks for run in chunk.cross_runs or [CrossRun(len(chunk.input_ids), 0, 0)]]
+    slots = [np.frombuffer(chunk.cross_slots, np.int32)[run.start : run.stop] for chunk, run in runs]
+    tokens = [run.tokens for _, run in runs]
+    sees = np.repeat([len(seen) > 0 for seen in slots], tokens)
+    layout = PagedLayout.of(tokens, map(len, slots), _int32(np.concatenate(slots)))
+    return CrossLayout(layout, _int32(np.where(sees, np.arange(len(sees)), -1)))
 
 
 def _int32(values: list[int] | np.ndarray) -> Tensor:

@@ -1,6 +1,6 @@
 """Loads weights strictly: a missing, left-over or misshapen tensor stops the start."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +15,9 @@ from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
 from sgl_mm.layers.base import Shape, WeightedLayer
 from sgl_mm.layers.linear import Linear
-from sgl_mm.models.base import Model
+from sgl_mm.models.base import BuiltInAdapter, Model
 from sgl_mm.models.registry import family_of
-from sgl_mm.runner.adapters import load_adapters
+from sgl_mm.runner.adapters import built_in_tensors, load_adapters
 
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 
@@ -32,16 +32,30 @@ class _Stored(NamedTuple):
 def load_model(checkpoint: Checkpoint, backend: Backend, *, dummy: bool = False) -> Model:
     model: Model = family_of(checkpoint).model_class()(checkpoint, backend)
     layers = wanted_tensors(model)
-    read = _random_tensor if dummy else _checked_reader(checkpoint, model, layers.values())
+    read = _random_tensor if dummy else _checked_reader(checkpoint, model)
     for layer, wanted in tqdm(layers.items(), "Loading weights", unit="layer", mininterval=0.5):
         layer.load({name: read(name, shape) for name, shape in wanted.items()})
     if not dummy:
-        in_layers = set(model.decoder.layers.modules())
-        linears = {
-            layer: wanted for layer, wanted in layers.items() if isinstance(layer, Linear) and layer in in_layers
-        }
-        load_adapters(list(model.adapters.values()), linears)
+        load_adapters(list(model.adapters.values()), _adaptable(model), read)
     return model
+
+
+def all_wanted(model: Model) -> dict[str, Shape]:
+    """Every tensor that the model takes from its weight files."""
+    wanted = {name: shape for layer in wanted_tensors(model).values() for name, shape in layer.items()}
+    for adapter in model.adapters.values():
+        if isinstance(adapter, BuiltInAdapter):
+            wanted |= built_in_tensors(adapter, _adaptable(model))
+    return wanted
+
+
+def is_skipped(model: Model, name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in model.skipped_weights)
+
+
+def _adaptable(model: Model) -> dict[Linear, dict[str, Shape]]:
+    in_layers, layers = set(model.decoder.layers.modules()), wanted_tensors(model)
+    return {layer: wanted for layer, wanted in layers.items() if isinstance(layer, Linear) and layer in in_layers}
 
 
 def wanted_tensors(model: Model) -> dict[WeightedLayer, dict[str, Shape]]:
@@ -64,19 +78,16 @@ def _random_tensor(name: str, shape: Shape) -> Tensor:
     return torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
 
 
-def _checked_reader(
-    checkpoint: Checkpoint, model: Model, layers: Iterable[Mapping[str, Shape]]
-) -> Callable[[str, Shape], Tensor]:
+def _checked_reader(checkpoint: Checkpoint, model: Model) -> Callable[[str, Shape], Tensor]:
     stored: dict[str, _Stored] = {}
     for source, rename in model.weight_sources:
         source.download(source.weight_files())
         stored |= {rename(name): entry for name, entry in _read_headers(source.weight_files()).items()}
-    wanted = {name: shape for layer in layers for name, shape in layer.items()}
+    wanted = all_wanted(model)
     found = {name: stored[name] for name in wanted if name in stored}
-    unused = (name for name in stored if name not in wanted)
     faults = {
         "missing": [name for name in wanted if name not in stored],
-        "not used": [name for name in unused if not any(fnmatchcase(name, skip) for skip in model.skipped_weights)],
+        "not used": [name for name in stored if name not in wanted and not is_skipped(model, name)],
         "of the wrong shape": [
             f"{name} {list(entry.shape)} instead of {list(wanted[name])}"
             for name, entry in found.items()

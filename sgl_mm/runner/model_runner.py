@@ -22,7 +22,7 @@ from sgl_mm.runner.forward_batch import ForwardBatch
 from sgl_mm.runner.kv_pool import choose_capacity
 from sgl_mm.runner.loader import load_model
 from sgl_mm.runner.plan import Chunk, ChunkResult, StepPlan, StepResult
-from sgl_mm.runner.sampler import sample
+from sgl_mm.runner.sampler import NOT_FINITE, sample
 from sgl_mm.server_args import ServerArgs
 
 logger = logging.getLogger(__name__)
@@ -96,16 +96,22 @@ class ModelRunner:
         )
         self._project_cross_items(chunks, failures)
         queries: list[Tensor] | None = [] if any(chunk.attention_maps for chunk in chunks) else None
-        cross = CrossContext(batch.cross_layout, self._cross_pool, queries) if batch.cross_layout else None
+        cross = CrossContext(*batch.cross, self._cross_pool, queries) if batch.cross else None
         embeddings, cos_sin = decoder.position(embeddings, batch.positions)
         context = AttentionContext(cos_sin, batch.layout, batch.write_slots, self._kv_pool, batch.adapters, cross)
-        forward = partial(decoder, embeddings, context, batch.logit_rows)
-        if len(embeddings) == len(chunks) == len(batch.logit_rows) <= MAX_REPEATED_BATCH and queries is None:
-            inputs = (embeddings, cos_sin, *batch.decoder_inputs())
-            logits = self._backend.run_repeated((decoder, len(chunks), cross is None), forward, inputs)
-        else:
-            logits = forward()
-        results = sample(logits, chunks, self.model.apply_rules)
+        is_plain = queries is None and not any(chunk.pools for chunk in chunks)
+        if is_plain and len(embeddings) == len(chunks) == len(batch.logit_rows) <= MAX_REPEATED_BATCH:
+            logits = self._backend.run_repeated(
+                (decoder, len(chunks), cross is None),
+                lambda: decoder.logits(decoder(embeddings, context), batch.logit_rows),
+                (embeddings, cos_sin, *batch.decoder_inputs()),
+            )
+            return StepResult(sample(logits, chunks, self.model.apply_rules), failures)
+        states = decoder(embeddings, context)
+        results = sample(decoder.logits(states, batch.logit_rows), chunks, self.model.apply_rules)
+        for index, end in enumerate(batch.layout.query_bounds[1:].tolist()):
+            if chunks[index].pools:
+                results[index] = _pooled(decoder.norm(states[end - 1 : end], wide=True)[0])
         if queries:
             for index, rows in enumerate(batch.logit_rows.split([chunk.num_logits for chunk in chunks])):
                 if (chunk := chunks[index]).attention_maps and chunk.targets:
@@ -127,6 +133,12 @@ class ModelRunner:
             Modality.VIDEO: self.model.get_video_feature,
             Modality.AUDIO: self.model.get_audio_feature,
         }
+
+
+def _pooled(state: Tensor) -> ChunkResult:
+    if not state.isfinite().all():
+        return ChunkResult(error=NOT_FINITE)
+    return ChunkResult(pooled=torch.nn.functional.normalize(state, dim=0).numpy())
 
 
 def _cross_slots(chunk: Chunk) -> Tensor:

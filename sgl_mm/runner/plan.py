@@ -5,7 +5,7 @@ from typing import Protocol
 import msgspec
 import numpy as np
 
-from sgl_mm.multimodal.items import MultimodalDataItem, Placement
+from sgl_mm.multimodal.items import CrossRun, MultimodalDataItem, Placement
 from sgl_mm.sampling_params import SamplingParams, Token
 
 
@@ -17,6 +17,7 @@ class Capacity(msgspec.Struct, frozen=True):
     vocab_size: int
     width: int  # of an embedding
     cross_slots: int = 0
+    short_length: int | None = None  # in a longer sequence every token has other keys, as with LongRoPE
 
     @property
     def embedding_row_bytes(self) -> int:
@@ -43,9 +44,13 @@ class Chunk(msgspec.Struct, frozen=True):
     targets: list[int]  # tokens that are known already, and whose logprobs are wanted
     draw: Draw | None
     adapter: str | None = None
+    positions: np.ndarray | None = None  # [tokens, 3], where they are not just start:stop
+    is_long: bool = False  # the whole sequence is past `Capacity.short_length`
     cross_slots: bytes = b""  # int32, in the cross-KV pool
+    cross_runs: list[CrossRun] = []  # which of them each token sees
     cross_placements: list[Placement] = []  # rows to project into those slots first
     attention_maps: bool = False
+    pools: bool = False
 
     @property
     def stop(self) -> int:
@@ -67,6 +72,7 @@ class ChunkResult(msgspec.Struct, frozen=True):
     drawn: Token | None = None
     error: str | None = None
     attention_maps: np.ndarray | None = None
+    pooled: np.ndarray | None = None  # the last token's final state, of length 1
 
 
 class StepResult(msgspec.Struct, frozen=True):

@@ -11,6 +11,7 @@ from sgl_mm.runner.plan import Chunk, ChunkResult, Draw
 from sgl_mm.sampling_params import SamplingParams, Token
 
 Rules = Callable[[np.ndarray, list[int], int], np.ndarray]  # like `Model.apply_rules`
+NOT_FINITE = "the model's output is not finite"
 _GREEDY_BELOW = 1e-5
 _FIRST_CANDIDATES = 256
 
@@ -23,7 +24,7 @@ def sample(logits: Tensor, chunks: Sequence[Chunk], rules: Rules) -> list[ChunkR
 
 def _sample_chunk(rows: list[np.ndarray], chunk: Chunk, rules: Rules) -> ChunkResult:
     if not all(math.isfinite(row.max()) for row in rows):
-        return ChunkResult(error="the model's output is not finite")
+        return ChunkResult(error=NOT_FINITE)
     params = chunk.sampling
     scored = [_describe(row, target, params) for row, target in zip(rows, chunk.targets, strict=False)]
     if chunk.draw is None:
@@ -98,6 +99,8 @@ def _largest(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def _describe(logits: np.ndarray, token: int, params: SamplingParams) -> Token:
+    if token >= len(logits):  # a placeholder may have no logit
+        return Token(token)
     log_total = _log_total(logits)
     best = (_largest(logits, params.top_logprobs).tolist() if params.top_logprobs else []) + params.logprob_ids
     return Token(token, float(logits[token]) - log_total, [(other, float(logits[other]) - log_total) for other in best])

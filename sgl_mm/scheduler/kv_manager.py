@@ -22,7 +22,9 @@ class KVManager:
         """Start a request from its longest cached prefix."""
         request.node, request.slots = self.tree.acquire(request.namespace, request.cache_ids, request.logits_from)
         request.num_confirmed = request.num_scheduled
-        request.cross_slots, request.unprojected = self.cross_pool.take(request.cross_length), request.cross_items
+        request.cross_start = request.first_cross_row(request.num_scheduled)
+        request.cross_slots = self.cross_pool.take(request.cross_length - request.cross_start)
+        request.unprojected = [item for item in request.cross_items if item.start >= request.cross_start]
 
     def allocate(self, request: Request, count: int) -> None:
         if count > self._pool.num_free:

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from sgl_mm.ipc.messages import FinishReason, Generate
-from sgl_mm.multimodal.items import MultimodalDataItem, MultimodalInputs
+from sgl_mm.multimodal.items import CrossRun, MultimodalDataItem, MultimodalInputs, cross_runs
+from sgl_mm.multimodal.positions import joined, positions_between
 from sgl_mm.runner.plan import Chunk, Draw
 from sgl_mm.scheduler.radix_cache import Node
 from sgl_mm.scheduler.slot_pool import no_slots
@@ -17,9 +20,11 @@ class Request:
     """
 
     def __init__(self, message: Generate, arrival: float) -> None:
-        self.id, self.sampling, self.namespace = message.request_id, message.sampling, message.namespace
+        self.id, self.sampling, self._namespace = message.request_id, message.sampling, message.namespace
         self.adapter, self.attention_maps, self.arrival = message.adapter, message.attention_maps, arrival
-        self.cross_items = message.media.cross_items
+        self.cross_items, self.pools = message.media.cross_items, message.pools
+        self.is_long = False  # past the length at which the model rotates every token differently
+        self.positions: np.ndarray | None = None
         self.token_ids: list[int] = []
         self.cache_ids: list[int] = []
         self.items: list[MultimodalDataItem] = []
@@ -29,6 +34,7 @@ class Request:
 
         self.slots = no_slots()
         self.cross_slots = no_slots()  # reserved at admission, since every step reads them
+        self.cross_start = 0  # the rows before this one have no slots: only cached tokens see them
         self.unprojected: Sequence[MultimodalDataItem] = ()  # cross items that no step has written there yet
         self.node: Node | None = None  # held while the request runs
         self.spare_slots = no_slots()  # given up, but a step in flight may still read them
@@ -37,6 +43,10 @@ class Request:
         self.cached_tokens: int | None = None  # reused at the first admission
         self.steps_in_flight = 0
         self.ended = False
+
+    @property
+    def namespace(self) -> bytes:
+        return self._namespace + b"long" if self.is_long else self._namespace
 
     @property
     def num_known(self) -> int:
@@ -64,6 +74,7 @@ class Request:
 
     def append(self, input_ids: list[int], media: MultimodalInputs) -> None:
         """Add input, whose spans count from its own start. All that came before becomes prompt."""
+        self.positions = joined(self.positions, self.num_known, media.positions, len(input_ids))
         self.items += (item.shifted(self.num_known) for item in media.items)
         self.cache_ids += media.cache_ids(input_ids)
         self.token_ids += input_ids
@@ -75,11 +86,17 @@ class Request:
 
     def forget_from(self, length: int) -> None:
         """Drop the known tokens past `length`; what follows them is drawn anew."""
-        if not 0 < length <= self.num_known or any(item.start < length < item.stop for item in self.items):
+        shortest = 1 + max((item.anchor for item in self.cross_items), default=0)
+        if not shortest <= length <= self.num_known or any(item.start < length < item.stop for item in self.items):
             raise ValueError(f"can't roll back to position {length}")
         del self.token_ids[length:], self.cache_ids[length:]
+        self.positions = None if self.positions is None else self.positions[:length]
         self.items = [item for item in self.items if item.stop <= length]
         self.prompt_length, self.logits_from = min(self.prompt_length, length), min(self.logits_from, length - 1)
+
+    def first_cross_row(self, position: int) -> int:
+        """That any token from this position on attends to."""
+        return next(cross_runs(self.cross_items, position, position + 1)).start
 
     def items_between(self, start: int, stop: int) -> Iterator[MultimodalDataItem]:
         return (item for item in self.items if item.stop > start and item.start < stop)
@@ -90,7 +107,8 @@ class Request:
         if stop == self.num_known and self.num_generated < self.sampling.max_new_tokens:
             needs_history = self.sampling.has_penalties or self.sampling.model_rules
             draw = Draw(self.num_generated, list(self.token_ids) if needs_history else [])
-        project, self.unprojected = self.unprojected, ()
+        project, self.unprojected, skipped = self.unprojected, (), self.cross_start
+        runs = cross_runs(self.cross_items, start, stop) if self.cross_items else ()
         return Chunk(
             self.id,
             start,
@@ -101,10 +119,14 @@ class Request:
             logits_from,
             self.token_ids[logits_from + 1 : stop + 1],
             draw,
-            self.adapter,
-            self.cross_slots.tobytes(),
-            [place for item in project for place in item.placements(0, item.stop)],
-            self.attention_maps,
+            adapter=self.adapter,
+            positions=None if self.positions is None else positions_between(self.positions, start, stop),
+            is_long=self.is_long,
+            cross_slots=self.cross_slots.tobytes(),
+            cross_runs=[CrossRun(run.tokens, run.start - skipped, run.stop - skipped) for run in runs],
+            cross_placements=[place for item in project for place in item.placements(skipped, item.stop)],
+            attention_maps=self.attention_maps,
+            pools=self.pools and stop == self.num_known,
         )
 
     def finish_reason(self) -> FinishReason | None:

@@ -30,6 +30,7 @@ class Scheduler:
         self.running: list[Request] = []
         self.num_retractions = 0
         self._args, self._context_length, self._clock = args, capacity.context_length, clock
+        self._short_length = capacity.short_length or capacity.context_length
         self._requests: dict[int, Request] = {}  # until they hold nothing
         self._in_flight: deque[StepPlan] = deque()
         self._outputs: list[Output] = []
@@ -47,6 +48,7 @@ class Scheduler:
         else:
             self._requests[request.id] = request
             self.waiting.append(request)
+            self._follow_length(request)
             return
         self._outputs.append(Output(request.id, failure=Failure(400, reason)))
 
@@ -60,6 +62,7 @@ class Scheduler:
         if request.num_known + len(input_ids) + request.sampling.max_new_tokens > self._context_length:
             raise ValueError("the request would outgrow the context")
         request.append(input_ids, media)
+        self._follow_length(request)
 
     def roll_back(self, request_id: int, length: int) -> None:
         """Make a request continue from its first `length` tokens, between its steps."""
@@ -68,6 +71,7 @@ class Scheduler:
         self.encoder.release(request)
         if request.node:
             self.kv.truncate(request, min(request.num_confirmed, request.logits_from))
+        self._follow_length(request)
 
     def flush(self) -> None:
         """Empty the caches of all that no request holds."""
@@ -124,12 +128,22 @@ class Scheduler:
         while self._spare_room() < 0:
             if self._in_flight:
                 return False
-            victim = self.running.pop()
-            self.encoder.release(victim)
-            self.kv.detach(victim)
-            insort(self.waiting, victim, key=_by_arrival)
-            self.num_retractions += 1
+            self._retract(self.running[-1])
         return True
+
+    def _retract(self, request: Request) -> None:
+        self.running.remove(request)
+        self.encoder.release(request)
+        self.kv.detach(request)
+        insort(self.waiting, request, key=_by_arrival)
+        self.num_retractions += 1
+
+    def _follow_length(self, request: Request) -> None:
+        """A request that crosses the model's short length, either way, computes all its tokens anew."""
+        if request.is_long != (request.num_known > self._short_length):
+            if request.node:
+                self._retract(request)
+            request.is_long = not request.is_long
 
     def _admit(self, budget: int, chunks: list[Chunk]) -> None:
         def is_full() -> bool:
@@ -138,7 +152,7 @@ class Scheduler:
         for request, cached in [] if is_full() else rank(self.waiting, self.kv):
             if self.kv.reuse_prefixes and prefix_is_coming(request, cached, self.running):
                 continue
-            if request.cross_length > self.kv.cross_pool.num_free:
+            if request.cross_length - request.first_cross_row(cached) > self.kv.cross_pool.num_free:
                 return
             self.kv.attach(request)
             if request.num_unscheduled + GROWTH_HEADROOM * len(self.running) > self._spare_room():
@@ -177,10 +191,14 @@ class Scheduler:
         if outcome.scored or outcome.drawn or reason:
             cached = request.cached_tokens or 0
             self._outputs.append(
-                Output(request.id, cached, outcome.scored, outcome.attention_maps, outcome.drawn, reason)
+                Output(
+                    request.id, cached, outcome.scored, outcome.attention_maps, outcome.pooled, outcome.drawn, reason
+                )
             )
         if reason:
             self._end(request)
+        else:
+            self._follow_length(request)
 
     def _fail(self, request: Request, message: str) -> None:
         self._outputs.append(Output(request.id, failure=Failure(500, message)))

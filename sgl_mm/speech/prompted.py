@@ -16,11 +16,14 @@ TOKENS_PER_SECOND, SPARE_TOKENS = 20, 32
 
 class PromptedTranscriber(Transcriber):
     @abstractmethod
-    def instruction(self, target: str | None) -> list[str | Modality]:
-        """The user's message: to translate into the language of this name, or to transcribe."""
+    def instruction(self, language: str | None, target: str | None) -> list[str | Modality]:
+        """The user's message: to translate into the `target`, or to transcribe. Both are English names."""
 
     async def transcribe(self, piece: SpeechPiece, options: Options, engine: Engine) -> list[Segment]:
-        content = self.instruction(self.target_languages[options.to_language].title() if options.to_language else None)
+        content = self.instruction(
+            options.language and self.languages[options.language].title(),
+            options.to_language and self.target_languages[options.to_language].title(),
+        )
         limit = SPARE_TOKENS + math.ceil(TOKENS_PER_SECOND * (piece.end - piece.start))
 
         async def attempt(sampling: SamplingParams) -> Attempt:

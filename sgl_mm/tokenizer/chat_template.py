@@ -54,6 +54,12 @@ class ChatTemplate:
         as_string, as_parts = self._probe(_PROBE, ["user"]), self._probe(parts, ["user"])
         self._takes_strings = _PROBE in as_string
         self._takes_parts = _PROBE in as_parts and repr(parts) not in as_parts
+        # A medium that the template doesn't know goes in as the text of its placeholder.
+        self._known = {
+            modality
+            for modality, placeholder in processor.placeholders.items()
+            if placeholder in self._probe([{"type": modality.value}], ["user"])
+        }
 
         # A template may build a token from pieces, so look at what it writes as well as at its source.
         content = _PROBE if self._takes_strings else parts
@@ -84,9 +90,14 @@ class ChatTemplate:
         parts = self.control_tokens.quote(list(content) or [""])
         is_plain = len(parts) == 1 and isinstance(parts[0], str)
         if not self._takes_parts or (is_plain and self._takes_strings):
-            texts = (part if isinstance(part, str) else self._processor.placeholders[part] for part in parts)
-            return self._processor.part_separator.join(texts)
-        return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.value} for part in parts]
+            return self._processor.part_separator.join(map(self._text, parts))
+        return [
+            {"type": part.value} if part in self._known else {"type": "text", "text": self._text(part)}
+            for part in parts
+        ]
+
+    def _text(self, part: str | Modality) -> str:
+        return part if isinstance(part, str) else self._processor.placeholders[part]
 
     def _render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         variables = {**self._variables, **variables}
@@ -102,3 +113,16 @@ class ChatTemplate:
             raise StartupError(f"The chat template has an error in line {error.lineno}: {error.message}") from error
         except Exception:
             return ""
+
+
+def load_templates(
+    checkpoint: Checkpoint,
+    override: str | None,
+    vocabulary: Vocabulary,
+    processor: Processor,
+    stop_tokens: Sequence[str],
+) -> dict[Modality | None, ChatTemplate]:
+    """The usual one under None, and those that take over where a chat has some kind of media."""
+    sources: dict[Modality | None, str | None] = {None: read_template(checkpoint, override)}
+    sources |= {} if override else processor.templates.items()
+    return {key: ChatTemplate(text, vocabulary, processor, stop_tokens) for key, text in sources.items() if text}

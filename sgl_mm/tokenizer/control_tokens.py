@@ -29,9 +29,11 @@ def _any_of(texts: Iterable[str]) -> str:
 class ControlTokens:
     def __init__(self, vocabulary: Vocabulary, tokens: Iterable[str]) -> None:
         self._vocabulary, self._marker = vocabulary, _secret()
-        self._aliases = {token: _secret() for token in tokens if len(token) > 1}
+        guarded, added = {token for token in tokens if len(token) > 1}, set(vocabulary.added_tokens.values())
+        self._aliases = {token: _secret() for token in guarded & added}  # the rest are spelled with ordinary tokens
         self._token = re.compile(_any_of(self._aliases))
-        self._beginnings = tuple({token[:end] for token in self._aliases for end in range(1, len(token))})
+        self._first_character = re.compile(f"(?={_any_of(guarded)}).", re.DOTALL)  # one may lie inside another
+        self._beginnings = tuple({token[:end] for token in guarded for end in range(1, len(token))})
 
     def quote(self, value: Any) -> Any:
         """Quotes every string in a JSON value."""
@@ -52,7 +54,7 @@ class ControlTokens:
         return [true_ids.get(token_id, token_id) for token_id in encode(tokenizer, text)]
 
     def _quote_text(self, text: str) -> str:
-        text = self._token.sub(lambda match: match[0][0] + self._marker + match[0][1:], text)
+        text = self._first_character.sub(lambda match: match[0] + self._marker, text)
         # The next part could complete a token that this one begins, even after the template trims it.
         body = text.rstrip()
         return body + self._marker + text[len(body) :] if body.endswith(self._beginnings) else text

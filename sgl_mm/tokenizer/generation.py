@@ -1,15 +1,14 @@
 """The replies to one HTTP request, as a stream of text."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 
-from sgl_mm.errors import RequestError
 from sgl_mm.ipc.messages import FinishReason, Output
+from sgl_mm.multimodal.binding import Prompt
 from sgl_mm.sampling_params import SamplingParams, Token
 from sgl_mm.tokenizer.detokenizer import Detokenizer, StopStrings
-from sgl_mm.tokenizer.prompt import Prompt
-from sgl_mm.tokenizer.scheduler_client import SchedulerClient
+from sgl_mm.tokenizer.scheduler_client import Job, SchedulerClient
 from sgl_mm.tokenizer.vocabulary import Vocabulary
 
 
@@ -73,22 +72,10 @@ async def generate(
     client: SchedulerClient, choices: Sequence[Choice], *, score_prompt: bool
 ) -> AsyncGenerator[Delta, None]:
     """Closing the iterator aborts what has not finished."""
-    outputs: asyncio.Queue[Output] = asyncio.Queue()
-    unfinished: dict[int, Choice] = {}
-    try:
-        for choice in choices:
-            unfinished[client.submit(choice.prompt, choice.sampling, 1 if score_prompt else None, outputs)] = choice
-        while unfinished:
-            output = await outputs.get()
-            if output.request_id not in unfinished:  # it ran on past a stop string
-                continue
-            if output.failure:
-                raise RequestError(output.failure.message, status=output.failure.status)
-            if delta := unfinished[output.request_id].add(output):
+    batch = client.run([Job(choice.prompt, choice.sampling, 1 if score_prompt else None) for choice in choices])
+    async with aclosing(batch.outputs()) as outputs:
+        async for index, output in outputs:
+            if delta := choices[index].add(output):
                 if delta.choice.finish_reason:
-                    del unfinished[output.request_id]
-                    client.abort(output.request_id)
+                    batch.stop(index)
                 yield delta
-    finally:
-        for request_id in unfinished:
-            client.abort(request_id)

@@ -13,8 +13,9 @@ from sgl_mm.pinned_lru import PinnedLRU
 from sgl_mm.server_args import MEGABYTE, ServerArgs
 from sgl_mm.speech.transcriber import Transcriber
 from sgl_mm.speech.transcript import Segment
-from sgl_mm.tokenizer.chat_template import ChatTemplate, read_template
+from sgl_mm.tokenizer.chat_template import load_templates
 from sgl_mm.tokenizer.media_loader import MediaLoader
+from sgl_mm.tokenizer.media_settings import SettingsResolver
 from sgl_mm.tokenizer.prompt import PromptBuilder
 from sgl_mm.tokenizer.scheduler_client import SchedulerClient
 from sgl_mm.tokenizer.scheduler_process import SchedulerProcess
@@ -38,13 +39,13 @@ class TokenizerManager:
         self.transcriber: Transcriber | None = (
             family.transcriber_class()(checkpoint, self.vocabulary) if family.transcribes else None
         )
-        source = read_template(checkpoint, args.chat_template)
         eos_tokens = [self.vocabulary.decode([eos], skip_special_tokens=False) for eos in self.eos_ids]
-        template = None if source is None else ChatTemplate(source, self.vocabulary, processor, eos_tokens)
+        templates = load_templates(checkpoint, args.chat_template, self.vocabulary, processor, eos_tokens)
+        settings = SettingsResolver(processor, args)
 
         self.capacity = scheduler.wait_until_ready()
-        self.prompts = PromptBuilder(self.vocabulary, processor, template, self.capacity)
-        self.media = MediaLoader(args, processor, self.capacity)
+        self.prompts = PromptBuilder(self.vocabulary, processor, templates, self.capacity)
+        self.media = MediaLoader(args, processor, settings, self.capacity)
         self.transcripts: PinnedLRU[list[Segment]] = PinnedLRU(TRANSCRIPT_CACHE_BYTES)
         self.client = SchedulerClient(scheduler.channel)
         self._open_choices = 0
@@ -69,11 +70,11 @@ class TokenizerManager:
         self.transcripts.flush()
 
     def _read_eos_ids(self, checkpoint: Checkpoint) -> frozenset[int]:
-        """The generation config's, else the model config's; and the tokenizer's."""
+        """The generation config's, else the model config's; and the tokenizer's, and the family's."""
         given = self.defaults.eos_token_id
         if given is None:
             given = checkpoint.json("config.json").get("eos_token_id")
         ids: list[int | None] = [*given] if isinstance(given, list) else [given]
-        if token := self.vocabulary.named_tokens.get("eos_token"):
-            ids.append(self.vocabulary.tokenizer.token_to_id(token))
+        tokens = [self.vocabulary.named_tokens.get("eos_token", ""), *self.processor.stop_tokens]
+        ids += map(self.vocabulary.tokenizer.token_to_id, filter(None, tokens))
         return frozenset(token_id for token_id in ids if token_id is not None)

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -13,8 +13,19 @@ from sgl_mm.errors import RequestError
 from sgl_mm.ipc import messages
 from sgl_mm.ipc.channel import Channel
 from sgl_mm.ipc.messages import Output, ToScheduler, ToTokenizer
+from sgl_mm.multimodal.binding import Prompt
 from sgl_mm.sampling_params import SamplingParams
-from sgl_mm.tokenizer.prompt import Prompt
+
+
+@dataclass(frozen=True)
+class Job:
+    """One sequence; the fields are those of `messages.Generate`."""
+
+    prompt: Prompt
+    sampling: SamplingParams
+    score_from: int | None = None
+    attention_maps: bool = False
+    pools: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,26 +72,22 @@ class SchedulerClient:
         if self._closed_because:
             raise RequestError(self._closed_because, status=503)
 
-    def submit(
-        self,
-        prompt: Prompt,
-        sampling: SamplingParams,
-        score_from: int | None,
-        outputs: asyncio.Queue[Output],
-        *,
-        attention_maps: bool = False,
-    ) -> int:
-        request_id = next(self._ids)
+    def run(self, jobs: Sequence[Job]) -> "Batch":
+        return Batch(self, jobs)
+
+    def submit(self, job: Job, outputs: asyncio.Queue[Output]) -> int:
+        request_id, prompt = next(self._ids), job.prompt
         self._channel.send(
             messages.Generate(
                 request_id,
                 prompt.input_ids,
-                sampling,
+                job.sampling,
                 prompt.media,
                 prompt.namespace,
-                score_from,
+                job.score_from,
                 prompt.adapter,
-                attention_maps,
+                job.attention_maps,
+                job.pools,
             )
         )
         self._open[request_id] = _Open(outputs, prompt.features)
@@ -114,3 +121,36 @@ class SchedulerClient:
             request.outputs.put_nowait(output)
             if output.finish_reason or output.failure:
                 del self._open[output.request_id]
+
+
+class Batch:
+    """The jobs of one caller, by their indices."""
+
+    def __init__(self, client: SchedulerClient, jobs: Sequence[Job]) -> None:
+        self._client, self._jobs = client, jobs
+        self._ids: list[int] = []
+        self._unfinished: dict[int, int] = {}
+
+    async def outputs(self) -> AsyncGenerator[tuple[int, Output], None]:
+        """Starts the jobs. One that fails raises, and closing the iterator aborts what has not finished."""
+        queue: asyncio.Queue[Output] = asyncio.Queue()
+        try:
+            for index, job in enumerate(self._jobs):
+                self._ids.append(self._client.submit(job, queue))
+                self._unfinished[self._ids[index]] = index
+            while self._unfinished:
+                output = await queue.get()
+                if (owner := self._unfinished.get(output.request_id)) is None:  # it ran on after `stop`
+                    continue
+                if output.failure:
+                    raise RequestError(output.failure.message, status=output.failure.status)
+                if output.finish_reason:
+                    self.stop(owner)
+                yield owner, output
+        finally:
+            for request_id in self._unfinished:
+                self._client.abort(request_id)
+
+    def stop(self, index: int) -> None:
+        self._unfinished.pop(self._ids[index], None)
+        self._client.abort(self._ids[index])

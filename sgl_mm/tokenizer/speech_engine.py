@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import aclosing
 
 import msgspec
 import numpy as np
 
-from sgl_mm.errors import RequestError, context_length_error
-from sgl_mm.ipc.messages import Output
+from sgl_mm.errors import context_length_error
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.multimodal.processor import ProcessedMedium
 from sgl_mm.sampling_params import SamplingParams
@@ -15,7 +15,7 @@ from sgl_mm.speech.cutting import SpeechPiece
 from sgl_mm.speech.transcriber import Generated
 from sgl_mm.tokenizer.chat_template import Conversation, Turn
 from sgl_mm.tokenizer.manager import TokenizerManager
-from sgl_mm.tokenizer.prompt import Prompt
+from sgl_mm.tokenizer.scheduler_client import Job
 
 
 class SpeechEngine:
@@ -36,7 +36,7 @@ class SpeechEngine:
         attention_maps: bool = False,
     ) -> Generated:
         prompt = self._manager.prompts.with_cross_attention(ids, await self._features(piece), self._salt)
-        return await self._run(prompt, sampling, score_from, attention_maps)
+        return await self._run(Job(prompt, sampling, score_from, attention_maps))
 
     async def answer(
         self, content: Sequence[str | Modality], piece: SpeechPiece, sampling: SamplingParams
@@ -47,28 +47,17 @@ class SpeechEngine:
             raise context_length_error(
                 self.context_length, f"a piece of the audio takes {len(prompt.input_ids)} tokens"
             )
-        return await self._run(
-            prompt, msgspec.structs.replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
-        )
+        sampling = msgspec.structs.replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
+        return await self._run(Job(prompt, sampling))
 
     async def _features(self, piece: SpeechPiece) -> ProcessedMedium:
         if self._latest is None or self._latest[0] is not piece:
             self._latest = piece, await asyncio.to_thread(self._manager.processor.process_audio, piece.samples)
         return self._latest[1]
 
-    async def _run(
-        self, prompt: Prompt, sampling: SamplingParams, score_from: int | None = None, attention_maps: bool = False
-    ) -> Generated:
-        queue: asyncio.Queue[Output] = asyncio.Queue()
-        request_id = self._manager.client.submit(prompt, sampling, score_from, queue, attention_maps=attention_maps)
-        outputs: list[Output] = []
-        try:
-            while not (outputs and outputs[-1].finish_reason):
-                outputs.append(await queue.get())
-                if failure := outputs[-1].failure:
-                    raise RequestError(failure.message, status=failure.status)
-        finally:
-            self._manager.client.abort(request_id)
+    async def _run(self, job: Job) -> Generated:
+        async with aclosing(self._manager.client.run([job]).outputs()) as stream:
+            outputs = [output async for _, output in stream]
         maps = [output.attention_maps for output in outputs if output.attention_maps is not None]
         return Generated(
             [output.token for output in outputs if output.token],

@@ -1,34 +1,37 @@
-"""The Llama decoder: pre-norm blocks of grouped-query attention and a gated MLP."""
+"""The decoder of Llama, Granite, Qwen2 and Phi-3: pre-norm blocks of grouped-query attention and a gated MLP."""
+
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from sgl_mm.backends.base import Activation, Backend
-from sgl_mm.configs import LlamaConfig
+from sgl_mm.configs import DecoderConfig
 from sgl_mm.layers.attention import AttentionContext, PagedAttention
 from sgl_mm.layers.embedding import Embedding
 from sgl_mm.layers.linear import Linear
 from sgl_mm.layers.mlp import GatedMLP
 from sgl_mm.layers.norm import RMSNorm
-from sgl_mm.layers.rotary import Rotary
+from sgl_mm.layers.rotary import Positions, Rotary
 from sgl_mm.models.base import Decoder, DecoderShape
 
 
 class LlamaLayer(nn.Module):
-    def __init__(self, backend: Backend, config: LlamaConfig, index: int) -> None:
+    def __init__(self, backend: Backend, config: DecoderConfig, cache_index: int) -> None:
         super().__init__()
-        width, heads = config.hidden_size, config.num_attention_heads
+        width, fused, scale = config.hidden_size, config.fused_projections, config.residual_multiplier
+        q_width, kv_width = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
+        qkv = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
         self.input_layernorm = RMSNorm(backend, width, config.rms_norm_eps)
-        q_width, kv_width, bias = heads * config.head_size, config.kv_heads * config.head_size, config.attention_bias
         self.self_attn = PagedAttention(
-            index,
-            Linear(backend, width, {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}, bias=bias),
-            Linear(backend, q_width, width, bias=bias, scale=config.residual_multiplier),
+            cache_index,
+            Linear(backend, width, sum(qkv.values()) if fused else qkv, bias=config.qkv_bias),
+            Linear(backend, q_width, width, bias=config.attention_bias, scale=scale),
             config.attention_scale,
         )
         self.post_attention_layernorm = RMSNorm(backend, width, config.rms_norm_eps)
         activation = Activation(config.hidden_act)
         self.mlp = GatedMLP(
-            backend, width, config.intermediate_size, activation, bias=config.mlp_bias, scale=config.residual_multiplier
+            backend, width, config.intermediate_size, activation, bias=config.mlp_bias, scale=scale, fused=fused
         )
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
@@ -37,35 +40,31 @@ class LlamaLayer(nn.Module):
 
 
 class LlamaDecoder(Decoder):
-    def __init__(self, backend: Backend, config: LlamaConfig, *, tied: bool) -> None:
+    """A family with layers of its own passes all of them in."""
+
+    def __init__(
+        self, backend: Backend, config: DecoderConfig, *, tied: bool, layers: Sequence[nn.Module] = ()
+    ) -> None:
         super().__init__()
         width, vocab_size = config.hidden_size, config.vocab_size
-        self.backend, self.embedding_multiplier = backend, config.embedding_multiplier
+        self.embedding_multiplier = config.embedding_multiplier
+        self.embed_tokens = Embedding(backend, vocab_size, width)
+        self.rotary = Rotary(config.head_size, config.rope)
+        self.layers = nn.ModuleList(
+            layers or [LlamaLayer(backend, config, index) for index in range(config.num_hidden_layers)]
+        )
+        self.norm = RMSNorm(backend, width, config.rms_norm_eps)
+        tied_to = "decoder.embed_tokens" if tied else None
+        self.lm_head = Linear(backend, width, vocab_size, scale=1 / config.logits_scaling, tied_to=tied_to)
         self.shape = DecoderShape(
-            config.num_hidden_layers,
+            sum(isinstance(module, PagedAttention) for module in self.modules()),
             config.kv_heads,
             config.head_size,
             width,
             vocab_size,
-            config.max_position_embeddings,
-        )
-        self.embed_tokens = Embedding(backend, vocab_size, width)
-        self.rotary = Rotary(config.head_size, config.rope)
-        self.layers = nn.ModuleList(LlamaLayer(backend, config, index) for index in range(config.num_hidden_layers))
-        self.norm = RMSNorm(backend, width, config.rms_norm_eps)
-        self.lm_head = Linear(
-            backend,
-            width,
-            vocab_size,
-            scale=1 / config.logits_scaling,
-            tied_to="decoder.embed_tokens" if tied else None,
+            config.max_positions,
+            short_length=self.rotary.short_length,
         )
 
-    def position(self, embeddings: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def position(self, embeddings: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:
         return embeddings * self.embedding_multiplier, self.rotary(positions)
-
-    def forward(self, embeddings: Tensor, context: AttentionContext, logit_rows: Tensor) -> Tensor:
-        x = embeddings
-        for layer in self.layers:
-            x = layer(x, context)
-        return self.lm_head(self.norm(self.backend.take_rows(x, logit_rows)), wide=True)

@@ -18,7 +18,7 @@ class GraniteSpeechProcessor(Processor):
         settings = checkpoint.json(file)
         self._mel = checkpoint.config(MelConfig, file, settings | settings.get("melspec_kwargs", {}))
         self.placeholders = self.fill_tokens = {Modality.AUDIO: AUDIO}
-        self.precomputable, self.part_separator = (Modality.AUDIO,), ""
+        self.part_separator = ""
 
     def adapter(self, modalities: Collection[Modality]) -> str | None:
         return AUDIO_ADAPTER if self._config.has_lora_adapter and Modality.AUDIO in modalities else None

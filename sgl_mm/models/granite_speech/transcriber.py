@@ -9,7 +9,7 @@ class GraniteSpeechTranscriber(PromptedTranscriber):
 
     languages = target_languages = LANGUAGES
 
-    def instruction(self, target: str | None) -> list[str | Modality]:
+    def instruction(self, language: str | None, target: str | None) -> list[str | Modality]:
         if target is None:
             return [Modality.AUDIO, "can you transcribe the speech into a written format?"]
         return [Modality.AUDIO, f"translate the speech to {target}"]

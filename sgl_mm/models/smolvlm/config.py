@@ -4,7 +4,6 @@ from typing import Literal
 
 import msgspec
 
-from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.configs import LlamaConfig, SiglipConfig
 
 
@@ -19,9 +18,15 @@ class Size(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     longest_edge: int
 
 
+class VideoConfig(msgspec.Struct, frozen=True):
+    fps: float = 1.0
+    max_frames: int = 64
+
+
 class ImageConfig(msgspec.Struct, frozen=True):
     size: Size = Size(4 * 364)
     max_image_size: Size = Size(364)  # of a tile
+    video_sampling: VideoConfig = VideoConfig()
     do_resize: bool = True
     do_image_splitting: bool = True
     do_rescale: Literal[True] = True
@@ -30,10 +35,3 @@ class ImageConfig(msgspec.Struct, frozen=True):
     rescale_factor: float = 1 / 255
     image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     image_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
-
-
-def read_image_config(checkpoint: Checkpoint) -> ImageConfig:
-    # transformers 5 saves it inside the processor's config.
-    if nested := checkpoint.json("processor_config.json").get("image_processor"):
-        return checkpoint.config(ImageConfig, "processor_config.json", nested)
-    return checkpoint.config(ImageConfig, "preprocessor_config.json")

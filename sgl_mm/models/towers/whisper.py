@@ -14,6 +14,7 @@ from sgl_mm.layers.linear import Linear
 from sgl_mm.layers.norm import LayerNorm
 
 NORM_EPS = 1e-5
+Mask = Sequence[tuple[int, int]]  # for each run of a clip's rows: their number, and how many of its first rows they see
 
 
 class WhisperBlock(nn.Module):
@@ -33,7 +34,9 @@ class WhisperBlock(nn.Module):
 class WhisperEncoderLayer(WhisperBlock):
     def __init__(self, backend: Backend, config: WhisperConfig) -> None:
         super().__init__(backend, config, config.encoder_ffn_dim)
-        self.self_attn = EncoderAttention(backend, config.d_model, config.encoder_attention_heads, key_bias=False)
+        self.self_attn = EncoderAttention(
+            backend, config.d_model, config.encoder_attention_heads, bias=("q_proj", "v_proj")
+        )
 
     def forward(self, x: Tensor, sequences: Tensor | PagedLayout) -> Tensor:
         return self.feed_forward(self.self_attn(self.self_attn_layer_norm(x), x, sequences))
@@ -49,15 +52,18 @@ class WhisperTower(nn.Module):
         self.layers = nn.ModuleList(WhisperEncoderLayer(backend, config) for _ in range(config.encoder_layers))
         self.layer_norm = LayerNorm(backend, width, NORM_EPS)
 
-    def forward(self, mels: Sequence[Tensor], keys: Sequence[int] | None = None) -> Sequence[Tensor]:
-        """From each [frames, bins] to a row per two frames. With `keys`, only so many rows of each are attended to."""
+    def forward(self, mels: Sequence[Tensor], masks: Sequence[Mask] | None = None) -> Sequence[Tensor]:
+        """From each [frames, bins] to a row per two frames."""
         clips = [self._embed(mel) for mel in mels]
         lengths = [len(clip) for clip in clips]
         bounds = bounds_of(lengths)
         sequences: Tensor | PagedLayout = bounds
-        if keys is not None and list(keys) != lengths:
-            rows = [start + torch.arange(count) for start, count in zip(bounds, keys, strict=False)]
-            sequences = PagedLayout.of(lengths, keys, torch.cat(rows))
+        if masks:
+            sequences = PagedLayout.of_runs(
+                (queries, start + torch.arange(keys))
+                for start, mask in zip(bounds, masks, strict=False)
+                for queries, keys in mask
+            )
         x = torch.cat(clips)
         for layer in self.layers:
             x = layer(x, sequences)

@@ -86,11 +86,14 @@ class UltravoxModel(Model):
 
     def get_audio_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
         mels, lengths = [torch.tensor(item.feature) for item in items], [item.num_tokens for item in items]
-        keys = [(len(mel) - item.padding + 1) // 2 for mel, item in zip(mels, items, strict=True)]
+        masks = [
+            [((len(mel) + 1) // 2, (len(mel) - item.margins[0] + 1) // 2)]
+            for mel, item in zip(mels, items, strict=True)
+        ]
         # Each clip is cut, or filled with zeros, to whole stacks.
         stacks = [
             functional.pad(rows, (0, 0, 0, length * self.stack - len(rows))).reshape(length, -1)
-            for rows, length in zip(self.audio_tower(mels, keys), lengths, strict=True)
+            for rows, length in zip(self.audio_tower(mels, masks), lengths, strict=True)
         ]
         return self.multi_modal_projector(torch.cat(stacks), lengths).split(lengths)
 

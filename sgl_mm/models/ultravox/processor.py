@@ -17,7 +17,7 @@ class UltravoxProcessor(Processor):
         self._bins, self._window = tower.num_mel_bins, 2 * tower.max_source_positions
         self._frames_per_token = 2 * config.stack_factor
         self.placeholders = self.fill_tokens = {Modality.AUDIO: AUDIO}
-        self.precomputable, self.part_separator = (Modality.AUDIO,), ""
+        self.part_separator = ""
 
     def process_audio(self, samples: np.ndarray) -> ProcessedMedium:
         frames = max(2, -(-len(samples) // HOP))
@@ -32,4 +32,4 @@ class UltravoxProcessor(Processor):
         """The publisher pads a long clip's last window, and its last token sees some of that. Keep just so much."""
         tokens = -(-len(mel) // self._frames_per_token)
         padding = 0 if is_alone else min(tokens * self._frames_per_token + 2, self._window) - len(mel)
-        return Piece.of(np.pad(mel, ((0, padding), (0, 0))), tokens, (len(mel) + 1) // 2, padding=padding)
+        return Piece.of(np.pad(mel, ((0, padding), (0, 0))), tokens, (len(mel) + 1) // 2, margins=(padding,))

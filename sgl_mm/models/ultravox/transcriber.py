@@ -9,7 +9,7 @@ class UltravoxTranscriber(PromptedTranscriber):
 
     languages = target_languages = LANGUAGES  # those that its tower has heard
 
-    def instruction(self, target: str | None) -> list[str | Modality]:
+    def instruction(self, language: str | None, target: str | None) -> list[str | Modality]:
         if target is None:
             return ["Repeat the following text, without any explanation: ", Modality.AUDIO]
         return [

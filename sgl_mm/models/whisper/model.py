@@ -11,6 +11,7 @@ from sgl_mm.layers.attention import AttentionContext, CrossAttention, PagedAtten
 from sgl_mm.layers.embedding import Embedding
 from sgl_mm.layers.linear import Linear
 from sgl_mm.layers.norm import LayerNorm
+from sgl_mm.layers.rotary import Positions
 from sgl_mm.models.base import Decoder, DecoderShape, Model
 from sgl_mm.models.towers.whisper import NORM_EPS, WhisperBlock, WhisperTower
 from sgl_mm.models.whisper.config import read_token_config
@@ -41,7 +42,7 @@ class WhisperDecoder(Decoder):
     def __init__(self, backend: Backend, config: WhisperConfig, alignment_heads: list[tuple[int, int]]) -> None:
         super().__init__()
         width, heads, depth = config.d_model, config.decoder_attention_heads, config.decoder_layers
-        self.backend, self.alignment_heads = backend, alignment_heads
+        self.alignment_heads = alignment_heads
         self.shape = DecoderShape(
             depth,
             heads,
@@ -55,18 +56,12 @@ class WhisperDecoder(Decoder):
         self.embed_tokens = Embedding(backend, config.vocab_size, width)
         self.embed_positions = Embedding(backend, config.max_target_positions, width)
         self.layers = nn.ModuleList(WhisperDecoderLayer(backend, config, index) for index in range(depth))
-        self.layer_norm = LayerNorm(backend, width, NORM_EPS)
+        self.norm = LayerNorm(backend, width, NORM_EPS)
         tied_to = "decoder.embed_tokens" if config.tie_word_embeddings else None
-        self.proj_out = Linear(backend, width, config.vocab_size, tied_to=tied_to)
+        self.lm_head = Linear(backend, width, config.vocab_size, tied_to=tied_to)
 
-    def position(self, embeddings: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return embeddings + self.embed_positions(positions), torch.empty(len(positions), 0)
-
-    def forward(self, embeddings: Tensor, context: AttentionContext, logit_rows: Tensor) -> Tensor:
-        x = embeddings
-        for layer in self.layers:
-            x = layer(x, context)
-        return self.proj_out(self.layer_norm(self.backend.take_rows(x, logit_rows)), wide=True)
+    def position(self, embeddings: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:
+        return embeddings + self.embed_positions(positions.values), torch.empty(len(embeddings), 0)
 
     def store_cross(self, encoded: Tensor, caches: list[KVCache], slots: Tensor) -> None:
         for attention in self.modules():
@@ -84,7 +79,8 @@ class WhisperDecoder(Decoder):
 
 class WhisperModel(Model):
     checkpoint_prefixes = (
-        ("decoder.proj_out.", "proj_out."),
+        ("decoder.lm_head.", "proj_out."),
+        ("decoder.norm.", "model.decoder.layer_norm."),
         ("decoder.", "model.decoder."),
         ("tower.", "model.encoder."),
     )

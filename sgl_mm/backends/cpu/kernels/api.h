@@ -24,7 +24,7 @@ EXPORT void lora(const Adapter* adapters, const int32_t* row_adapters, const cha
                  int64_t inputs, float* out, int64_t outputs);
 
 // Sequence i has the queries query_bounds[i]..[i + 1], and the keys key_bounds[i]..[i + 1], which
-// index `slots` if that is given. Causal queries line up with the end of their keys.
+// index `slots` if that is given. Causal queries line up with the end of their keys. No keys give zeros.
 // With bf16 queries, the keys and values are bf16 too, and `dim` is even. Strides count values.
 EXPORT void attention(const void* q, int64_t q_stride, int64_t q_is_bf16, const void* k, const void* v,
                       int64_t kv_stride, int64_t kv_head_stride, int64_t kv_is_bf16, void* out,
@@ -40,6 +40,7 @@ EXPORT void rotary_kv_write(const float* qkv, const float* cos_sin, int64_t rota
                             void* keys, void* values, int64_t kv_stride, int64_t kv_head_stride, int64_t kv_is_bf16,
                             const int32_t* slots, int64_t tokens, int64_t heads, int64_t kv_heads, int64_t dim);
 
+// Zeros for a row of -1.
 EXPORT void take_rows(const char* x, const int32_t* rows, int64_t count, int64_t row_bytes, char* out);
 
 // Runs recorded calls: each is its kernel's number, then a word per argument.

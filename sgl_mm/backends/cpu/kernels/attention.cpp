@@ -180,6 +180,7 @@ std::vector<Task> split_into_tasks(const Problem& p, int64_t sequences) {
   const int64_t task_rows = kTileQueries * std::clamp<int64_t>(all_tiles / (4 * omp_get_max_threads()), 1, kMaxTiles);
   std::vector<Task> tasks;
   for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+    if (p.key_bounds[sequence] == p.key_bounds[sequence + 1]) continue;
     const int64_t rows = (p.query_bounds[sequence + 1] - p.query_bounds[sequence]) * group;
     for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head)
       for (int64_t part = ceil_div(rows, task_rows) - 1; part >= 0; --part)  // later rows see more keys
@@ -199,6 +200,10 @@ void attention(const void* q, int64_t q_stride, int64_t q_is_bf16, const void* k
   auto run = kv_is_bf16 ? run_task<float, bf16> : run_task<float, float>;
   if constexpr (kHasBf16)
     if (q_is_bf16) run = run_task<bf16, bf16>;
+  const int64_t row_bytes = heads * dim * (q_is_bf16 ? 2 : 4);
+  for (int64_t i = 0; i < sequences; ++i)
+    if (key_bounds[i] == key_bounds[i + 1])
+      std::memset(static_cast<char*>(out) + query_bounds[i] * row_bytes, 0, (query_bounds[i + 1] - query_bounds[i]) * row_bytes);
   const std::vector<Task> tasks = split_into_tasks(p, sequences);
 #pragma omp parallel for schedule(dynamic)
   for (size_t i = 0; i < tasks.size(); ++i) run(p, tasks[i]);

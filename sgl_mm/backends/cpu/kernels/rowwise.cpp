@@ -77,5 +77,7 @@ void rotary_kv_write(const float* qkv, const float* cos_sin, int64_t rotary_dim,
 }
 
 void take_rows(const char* x, const int32_t* rows, int64_t count, int64_t row_bytes, char* out) {
-  for (int64_t i = 0; i < count; ++i) std::memcpy(out + i * row_bytes, x + rows[i] * row_bytes, row_bytes);
+  for (int64_t i = 0; i < count; ++i)
+    if (rows[i] < 0) std::memset(out + i * row_bytes, 0, row_bytes);
+    else std::memcpy(out + i * row_bytes, x + rows[i] * row_bytes, row_bytes);
 }

@@ -1,15 +1,17 @@
 from sgl_mm.backends.base import Backend
 from sgl_mm.checkpoint import Checkpoint
-from sgl_mm.configs import LlamaConfig
+from sgl_mm.configs import DecoderConfig, LlamaConfig, Phi3Config, Qwen2Config
 from sgl_mm.models.base import Model
 from sgl_mm.models.decoders.llama import LlamaDecoder
 
+CONFIGS: dict[str, type[DecoderConfig]] = {"qwen2": Qwen2Config, "phi3": Phi3Config}
 
-class LlamaModel(Model):
+
+class TextModel(Model):
     checkpoint_prefixes = (("decoder.lm_head.", "lm_head."), ("decoder.", "model."))
 
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         super().__init__(checkpoint, backend)
-        config = checkpoint.config(LlamaConfig)
+        config = checkpoint.config(CONFIGS.get(checkpoint.json("config.json").get("model_type", ""), LlamaConfig))
         self.decoder = LlamaDecoder(backend, config, tied=config.tie_word_embeddings)
         self.skipped_weights = ("*.rotary_emb.inv_freq", *["lm_head.weight"] * config.tie_word_embeddings)

@@ -1,5 +1,5 @@
 from sgl_mm.multimodal.processor import Processor
 
 
-class LlamaProcessor(Processor):
+class TextProcessor(Processor):
     """Text only."""

@@ -1,0 +1,56 @@
+"""From a request's messages to a conversation and its media."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sgl_mm.api.schemas import ContentPart, Link, Message
+from sgl_mm.errors import RequestError
+from sgl_mm.multimodal.items import Modality
+from sgl_mm.multimodal.processor import ProcessedMedium
+from sgl_mm.tokenizer.chat_template import Turn
+from sgl_mm.tokenizer.manager import TokenizerManager
+from sgl_mm.tokenizer.media_part import MediaPart
+
+
+def read_messages(manager: TokenizerManager, messages: Sequence[Message]) -> tuple[list[Turn], list[MediaPart]]:
+    turns, media = [], []
+    for position, message in enumerate(messages):
+        content: list[str | Modality] = []
+        for index, wire_part in enumerate(message.content):
+            part = _read_part(manager, wire_part, f"messages[{position}].content[{index}]")
+            if isinstance(part, MediaPart):
+                media.append(part)
+            content.append(part.modality if isinstance(part, MediaPart) else part)
+        extras = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+        turns.append(Turn("system" if message.role == "developer" else message.role, content, extras))
+    return turns, media
+
+
+def describe_media(parts: Sequence[MediaPart], media: Sequence[ProcessedMedium]) -> dict[str, list[Any]]:
+    """The reply's `media` and `warnings`, where it has any."""
+    pairs = list(zip(parts, media, strict=True))
+    fields: dict[str, list[Any]] = {
+        "media": [{"part": p.param, "type": p.modality.value, **m.facts} for p, m in pairs if m.facts],
+        "warnings": [f"{p.param}: {m.warning}." for p, m in pairs if m.warning],
+    }
+    return {name: entries for name, entries in fields.items() if entries}
+
+
+def _read_part(manager: TokenizerManager, part: ContentPart, param: str) -> str | MediaPart:
+    kind, extras = part.type, part.model_extra or {}
+    if kind not in ContentPart.model_fields or kind == "type":
+        raise manager.media.unsupported(f"a part of type {kind!r}", param)
+    if not (value := getattr(part, kind)) and value != "":
+        raise RequestError(f"{param}: a part of type {kind} needs the field `{kind}`.", param=param)
+    if kind in ("text", "refusal"):
+        return value
+    if kind == "input_audio":
+        return MediaPart(Modality.AUDIO, [value.data], param, extras, inline=True)
+    modality = Modality(kind.partition("_")[0])
+    if isinstance(value, Link):
+        settings = {**extras, **(value.model_extra or {})}
+        return MediaPart(modality, [value.url], param, settings, low_detail=value.detail == "low")
+    if kind == "video":
+        is_list = isinstance(value, list)
+        return MediaPart(modality, value if is_list else [value], param, extras, frames=is_list)
+    return MediaPart(modality, [value], param, inline=True, precomputed=True)

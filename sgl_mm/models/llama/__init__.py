@@ -1,1 +1,0 @@
-"""Text-only Llama models, such as SmolLM2."""

@@ -1,0 +1,1 @@
+"""Text-only models: Llama, Granite, Qwen2 and Phi-3."""

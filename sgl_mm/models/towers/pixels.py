@@ -1,0 +1,22 @@
+"""From 8-bit pixels to a tower's input."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Normalizer:
+    def __init__(self, mean: Sequence[float], std: Sequence[float], rescale: float = 1 / 255) -> None:
+        means, deviations = torch.tensor([mean, std], device="cpu")[..., None, None]
+        self._scale, self._shift = rescale / deviations, -means / deviations
+
+    def __call__(self, pixels: np.ndarray | None) -> Tensor:
+        """[..., 3, height, width]"""
+        return torch.tensor(pixels).float().mul_(self._scale).add_(self._shift)
+
+
+def cut_patches(pixels: Tensor, size: int) -> Tensor:
+    """From [channels, height, width] to [rows, columns, channels * size * size], as a convolution reads them."""
+    return pixels.unfold(1, size, size).unfold(2, size, size).movedim(0, 2).flatten(2)

@@ -1,0 +1,19 @@
+"""A medium as a request names it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sgl_mm.multimodal.items import Modality
+
+
+@dataclass(frozen=True)
+class MediaPart:
+    modality: Modality
+    sources: Sequence[str]  # one, unless they are frames
+    param: str  # where it is in the request, for errors
+    settings: Mapping[str, Any] = field(default_factory=dict)  # the part's other fields
+    low_detail: bool = False
+    inline: bool = False  # the source is base64, and no URL
+    precomputed: bool = False  # it holds embeddings
+    frames: bool = False  # each source is an image, and together they are a video
