@@ -1,6 +1,8 @@
 import pytest
 import tiny_models
+import tiny_vision_models
 from hypothesis import HealthCheck, settings
+from PIL import Image
 from support import launch
 
 settings.register_profile(
@@ -32,6 +34,37 @@ def ultravox(tmp_path_factory):
 @pytest.fixture(scope="session")
 def whisper(tmp_path_factory):
     return tiny_models.write_whisper(tmp_path_factory.mktemp("whisper"))
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    return tiny_vision_models.write_qwen(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="session")
+def mllama(tmp_path_factory):
+    return tiny_vision_models.write_mllama(tmp_path_factory.mktemp("mllama"))
+
+
+@pytest.fixture(scope="session")
+def phi4mm(tmp_path_factory):
+    return tiny_vision_models.write_phi4mm(tmp_path_factory.mktemp("phi4mm"))
+
+
+@pytest.fixture(scope="session")
+def minicpm(tmp_path_factory):
+    return tiny_vision_models.write_minicpm(tmp_path_factory.mktemp("minicpm"))
+
+
+@pytest.fixture
+def pillow_10(monkeypatch):
+    """Makes transformers' processors resize as they did when the models were trained: across, and then down."""
+    resize = Image.Image.resize
+
+    def across_first(image, size, *args, **options):
+        return resize(resize(image, (size[0], image.height), *args, **options), size, *args, **options)
+
+    monkeypatch.setattr(Image.Image, "resize", across_first)
 
 
 @pytest.fixture(scope="session")

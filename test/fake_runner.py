@@ -48,21 +48,35 @@ def next_token(state):
     return 1 + state % 50
 
 
-def expected_reply(ids, media, tokens):
-    cross = [place for item in media.cross_items for place in item.placements(0, item.stop)]
-    state, reply = hash(tuple(with_rows([0] * sum(place.rows for place in cross), cross))), []
-    for value in with_rows(ids, [place for item in media.items for place in item.placements(0, len(ids))]):
-        state = hash((state, value))
+def visible_rows(cross_items, position):
+    """Written apart from `cross_runs`: from the latest picture back, for as long as the anchors touch."""
+    seen = []
+    for item in reversed([item for item in cross_items if item.anchor <= position]):
+        if seen and item.anchor != seen[0].anchor - 1:
+            break
+        seen.insert(0, item)
+    return tuple((int.from_bytes(item.digest[:6]), row) for item in seen for row in range(item.num_tokens))
+
+
+def expected_reply(ids, media, tokens, short_length=None):
+    inputs = with_rows(ids, [place for item in media.items for place in item.placements(0, len(ids))])
+    state, done = 0, 0
     for _ in range(tokens):
-        reply.append(next_token(state))
-        state = hash((state, reply[-1]))
-    return reply
+        is_long = short_length is not None and len(inputs) > short_length
+        if is_long and len(inputs) == short_length + 1:
+            done = 0
+        for position in range(done, done := len(inputs)):
+            state = hash((state if position else is_long, inputs[position], visible_rows(media.cross_items, position)))
+        inputs.append(next_token(state))
+    return inputs[len(ids) :]
 
 
 class Simulation:
-    def __init__(self, slots=1000, steps_in_flight=1, **flags):
+    def __init__(self, slots=1000, steps_in_flight=1, short_length=None, **flags):
         self.args, self.depth, self.now = ServerArgs(**flags), steps_in_flight, 0.0
-        self.scheduler = Scheduler(self.args, Capacity(slots, slots, 51, WIDTH, CROSS_SLOTS), lambda: self.now)
+        self.scheduler = Scheduler(
+            self.args, Capacity(slots, slots, 51, WIDTH, CROSS_SLOTS, short_length), lambda: self.now
+        )
         self.kv, self.cross_kv, self.embeddings = {}, {}, set()
         self.plans, self.encoded, self.fetched, self.outputs = [], [], [], {}
         self._doomed = set()  # requests whose cross items failed
@@ -71,7 +85,6 @@ class Simulation:
 
     def add(self, *parts, tokens=3, cross=(), **options):
         ids, media = build_prompt(*parts, cross=cross)
-        options.setdefault("namespace", digest(cross))
         return self.submit(ids, media, SamplingParams(tokens), **options)
 
     def submit(self, ids, media, sampling, **options):
@@ -140,15 +153,19 @@ class Simulation:
         if chunk.cross_placements:
             present = [place for place in chunk.cross_placements if place.digest in self.embeddings]
             self.cross_kv |= zip(cross_slots, with_rows([0] * len(cross_slots), present), strict=True)
-        state = hash(tuple(self.cross_kv[slot] for slot in cross_slots))
+        seen = []
+        for tokens, start, stop in chunk.cross_runs or [(len(chunk.input_ids), 0, 0)]:
+            assert 0 <= start <= stop <= len(cross_slots)
+            seen += [tuple(self.cross_kv[slot] for slot in cross_slots[start:stop])] * tokens
+        state = chunk.is_long
         if any(place.digest not in self.embeddings for place in chunk.cross_placements):
             self._doomed.add(chunk.request_id)
         for slot in slots[: chunk.start]:
             before, state = (self.kv[slot][0] == state), self.kv[slot][1]
             assert before or chunk.request_id in self._doomed, "a slot holds another sequence's KV"
         present = [place for place in chunk.placements if place.digest in self.embeddings]
-        for slot, value in zip(slots[chunk.start :], with_rows(chunk.input_ids, present), strict=True):
-            self.kv[slot] = state, (state := hash((state, value)))
+        for slot, value, rows in zip(slots[chunk.start :], with_rows(chunk.input_ids, present), seen, strict=True):
+            self.kv[slot] = state, (state := hash((state, value, rows)))
             states.append(state)
         if chunk.num_logits:
             first = chunk.logits_from - chunk.start

@@ -68,6 +68,28 @@ def audio_file(samples, container="wav", codec="pcm_s16le", rate=16000, seekable
     return file.getvalue()
 
 
+def video_file(frames, container="mp4", codec="libx264", rate=10, times=None, prepare=None, seekable=True, **options):
+    """`times` are in seconds. `prepare` gets the stream before the first frame."""
+    file = io.BytesIO()
+    with av.open(file if seekable else SimpleNamespace(write=file.write), "w", container) as output:
+        stream = output.add_stream(codec, rate, options=options)
+        stream.width, stream.height = frames[0].size
+        stream.pix_fmt = {"gif": "rgb8", "ffv1": "bgr0"}.get(codec, "yuv444p" if stream.width % 2 else "yuv420p")
+        time_base = stream.codec_context.time_base = Fraction(1, 1000 if times else rate)
+        if prepare:
+            prepare(stream)
+        for index, image in enumerate(frames):
+            frame = av.VideoFrame.from_image(image)
+            frame.pts, frame.time_base = round(times[index] * 1000) if times else index, time_base
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode(None))
+    return file.getvalue()
+
+
+def video_part(data, **fields):
+    return {"type": "video_url", "video_url": {"url": base64.b64encode(data).decode(), **fields}}
+
+
 def audio_part(audio):
     data = audio if isinstance(audio, bytes) else audio_file(audio)
     return {"type": "input_audio", "input_audio": {"data": base64.b64encode(data).decode(), "format": "mp3"}}
@@ -209,6 +231,24 @@ class LocalEngine:
 
     def tokens(self, prompts, *args, **options):
         return [[output.token for output in outputs if output.token] for outputs in self.run(prompts, *args, **options)]
+
+
+def logprobs(tokens):
+    return [token.logprob for token in tokens]
+
+
+def assert_caches_and_batches_change_nothing(folder, build, **flags):
+    """`build` makes prompts with an engine. Returns their logprobs, and how many tokens each reused."""
+    plain = LocalEngine(folder, dtype="float32", disable_radix_cache=True, embedding_cache_mb=0)
+    wanted = [plain.tokens([prompt])[0] for prompt in build(plain)]
+    engine = LocalEngine(folder, dtype="float32", chunked_prefill_size=7, **flags)
+    in_turn = [engine.run([prompt])[0] for prompt in build(engine)]
+    engine.scheduler.flush()
+    for outputs in (in_turn, engine.run(build(engine))):
+        for own, tokens in zip(outputs, wanted, strict=True):
+            assert [output.token.id for output in own] == [token.id for token in tokens]
+            assert logprobs(output.token for output in own) == pytest.approx(logprobs(tokens), abs=1e-4)
+    return [logprobs(tokens) for tokens in wanted], [outputs[0].cached_tokens for outputs in in_turn]
 
 
 def assert_matches(engine, prompt, model, ids_as="input_ids", **inputs):

@@ -120,7 +120,7 @@ def test_bad_uploads(listener, server):
     assert listener.http.post(url, files={"other": CLIP}).status_code == 400
     assert listener.http.post(url, content=b"junk", headers=multipart).status_code == 400
     assert listener.http.post(url, files={"file": bytes(3 << 20)}).status_code == 413
-    with pytest.raises(openai.BadRequestError, match="takes no audio"):
+    with pytest.raises(openai.BadRequestError, match=r"can't take audio.*It takes: text, image, video"):
         server.transcribe(CLIP)
 
 

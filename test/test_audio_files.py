@@ -158,7 +158,7 @@ def npy(array):
 def test_embeddings():
     rows = torch.arange(8.0).view(2, 4)
     files = [npy(rows.numpy()), *(save({"embeddings": rows.to(t)}) for t in (torch.bfloat16, torch.half, torch.double))]
-    assert [decode_embeddings(file, 4).tolist() for file in files] == [rows.tolist()] * 4
+    assert [decode_embeddings(file, 4)[0].tolist() for file in files] == [rows.tolist()] * 4
 
 
 @pytest.mark.parametrize(

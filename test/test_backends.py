@@ -154,6 +154,14 @@ def test_paged_and_cross_attention(backend, sequences, heads, head_dim):
     assert_close(backend.cross_attention(*arguments), ORACLE.cross_attention(*arguments), backend.dtype)
 
 
+@each([ORACLE, *NATIVE])
+def test_no_keys_and_no_row_give_zeros(backend):
+    q, layout = randn(5, 32, dtype=backend.dtype), PagedLayout.of([2, 1, 2], [0, 3, 0], int32([4, 1, 2]))
+    attended = backend.cross_attention(q, filled_cache(backend, 5, 2, 8), layout, 1.0)
+    assert attended.any(1).tolist() == [False, False, True, False, False]
+    assert backend.take_rows(q, int32([3, -1])).tolist() == [q[3].tolist(), [0] * 32]
+
+
 @each(NATIVE)
 def test_attention_is_the_same_however_a_sequence_is_chunked(backend):
     cache, q = filled_cache(backend, 300, 2, 64), randn(300, 6, 64, dtype=backend.dtype) * 4

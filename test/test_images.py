@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from support import encoded, noise
 
 from sgl_mm.errors import RequestError
-from sgl_mm.media.image import decode_image
+from sgl_mm.media.image import decode_image, resize
 
 LIMIT = 128_000_000
 UPRIGHT = Image.fromarray(
@@ -122,3 +122,8 @@ def test_a_damaged_file_decodes_or_is_refused(kind, place, byte):
         assert decode_image(bytes(data), 10**6).mode == "RGB"
     except RequestError as error:
         assert error.status == 400
+
+
+def test_a_resize_goes_across_and_then_down_in_any_pillow():
+    image, bicubic = noise(0, 130, 260), Image.Resampling.BICUBIC
+    assert resize(image, (140, 252), bicubic) == image.resize((140, 260), bicubic).resize((140, 252), bicubic)

@@ -12,7 +12,9 @@ from sgl_mm.models.smolvlm.processor import SmolVLMProcessor
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.runner.plan import Capacity
 from sgl_mm.server_args import ServerArgs
-from sgl_mm.tokenizer.media_loader import MediaLoader, MediaPart
+from sgl_mm.tokenizer.media_loader import MediaLoader
+from sgl_mm.tokenizer.media_part import MediaPart
+from sgl_mm.tokenizer.media_settings import SettingsResolver
 
 CAPACITY = Capacity(4096, 4096, 1000, 72)
 
@@ -34,8 +36,12 @@ def processor(smolvlm):
     return CountingProcessor(smolvlm)
 
 
+def new_loader(args, processor, capacity):
+    return MediaLoader(args, processor, SettingsResolver(processor, args), capacity)
+
+
 def part(seed, **options):
-    return MediaPart(Modality.IMAGE, image_part(noise(seed))["image_url"]["url"], "part", **options)
+    return MediaPart(Modality.IMAGE, [image_part(noise(seed))["image_url"]["url"]], "part", **options)
 
 
 async def load(loader, *parts, salt=None, **overrides):
@@ -45,7 +51,7 @@ async def load(loader, *parts, salt=None, **overrides):
 
 def test_a_file_is_processed_once_per_setting_and_off_the_loop(processor):
     async def main():
-        loader = MediaLoader(ServerArgs(), processor, CAPACITY)
+        loader = new_loader(ServerArgs(), processor, CAPACITY)
         await asyncio.gather(*(load(loader, part(1), part(1)) for _ in range(16)))
         assert len(processor.threads) == 1
         (low,) = await load(loader, part(1, low_detail=True))
@@ -58,17 +64,17 @@ def test_a_file_is_processed_once_per_setting_and_off_the_loop(processor):
 
 
 def test_a_file_that_changed_behind_its_path_is_read_anew(processor, tmp_path):
-    loader, digests = MediaLoader(ServerArgs(allowed_local_media_path=str(tmp_path)), processor, CAPACITY), set()
+    loader, digests = new_loader(ServerArgs(allowed_local_media_path=str(tmp_path)), processor, CAPACITY), set()
     for seed in (1, 2):
         (tmp_path / "screen.png").write_bytes(encoded(noise(seed)))
-        (medium,) = asyncio.run(load(loader, MediaPart(Modality.IMAGE, "screen.png", "part")))
+        (medium,) = asyncio.run(load(loader, MediaPart(Modality.IMAGE, ["screen.png"], "part")))
         digests.add(medium.pieces[0].feature_digest)
     assert len(digests) == 2
 
 
 def test_pinned_bytes_hold_back_new_files_but_not_hits(processor):
     async def main():
-        loader = MediaLoader(ServerArgs(preprocess_cache_mb=0), processor, CAPACITY)
+        loader = new_loader(ServerArgs(preprocess_cache_mb=0), processor, CAPACITY)
         async with loader.hold([part(1), part(2)], {}, None):
             waiting = asyncio.create_task(load(loader, part(3)))
             await load(loader, part(1))
@@ -82,7 +88,7 @@ def test_pinned_bytes_hold_back_new_files_but_not_hits(processor):
 
 def test_a_waiter_is_served_when_the_first_asker_leaves(processor):
     async def main():
-        loader = MediaLoader(ServerArgs(), processor, CAPACITY)
+        loader = new_loader(ServerArgs(), processor, CAPACITY)
         processor.may_go_on.clear()
         first = asyncio.create_task(load(loader, part(1)))
         while not processor.threads:
@@ -97,7 +103,7 @@ def test_a_waiter_is_served_when_the_first_asker_leaves(processor):
 
 
 def test_media_past_the_context_are_not_processed(processor):
-    loader = MediaLoader(ServerArgs(), processor, Capacity(300, 300, 1000, 72))
+    loader = new_loader(ServerArgs(), processor, Capacity(300, 300, 1000, 72))
     with pytest.raises(RequestError, match="maximum context length is 300"):
         asyncio.run(load(loader, *map(part, range(20))))
     assert (len(processor.threads), loader.cache.pinned_bytes) == (3, 0)

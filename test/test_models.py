@@ -22,8 +22,14 @@ from sgl_mm.errors import StartupError
 from sgl_mm.models.registry import family_of
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.runner.loader import load_model
+from sgl_mm.server_args import ServerArgs
+from sgl_mm.tokenizer.media_part import MediaPart
+from sgl_mm.tokenizer.media_settings import SettingsResolver
 
 REFERENCE = ReferenceBackend(torch.float32, torch.float32)
+
+
+pytestmark = pytest.mark.usefixtures("pillow_10")
 
 
 def assert_smolvlm_matches(folder):
@@ -64,6 +70,40 @@ def test_llama(tmp_path, options):
     assert_matches(engine, engine.prompt("A question that is long enough for positions to matter."), model)
 
 
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.1, 1.5, 2], "long_factor": [2.0, 5, 9]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Qwen2", {"tie_word_embeddings": True}),
+        ("Granite", {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4}),
+        ("Phi3", {}),
+        *(
+            (
+                "Phi3",
+                {"rope_parameters": {**LONG_ROPE}, "partial_rotary_factor": 0.5, "original_max_position_embeddings": n},
+            )
+            for n in (32, 256)
+        ),
+    ],
+    ids=str,
+)
+def test_the_other_text_models(tmp_path, kind, options):
+    engine = LocalEngine(
+        tiny_models.write_llama(tmp_path, kind=kind, **options), dtype="float32", chunked_prefill_size=16
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert_matches(engine, engine.prompt("A question that is long enough for positions to matter."), model)
+
+
+def test_a_sliding_window_caps_the_context(tmp_path):
+    assert (
+        LocalEngine(tiny_models.write_llama(tmp_path, kind="Phi3", sliding_window=99)).runner.capacity.context_length
+        == 99
+    )
+
+
 @given(
     size=st.tuples(st.integers(1, 400), st.integers(1, 400)),
     overrides=st.sampled_from(
@@ -73,7 +113,8 @@ def test_llama(tmp_path, options):
 def test_tiles_equal_the_publishers(smolvlm, size, overrides):
     checkpoint, image = Checkpoint(smolvlm), noise(0, *size)
     processor = family_of(checkpoint).processor_class()(checkpoint)
-    medium = processor.process_image(image, processor.settings(Modality.IMAGE, False, overrides))
+    settings = SettingsResolver(processor, ServerArgs()).resolve(MediaPart(Modality.IMAGE, [], "part"), overrides)
+    medium = processor.process_image(image, settings.own)
     theirs = Idefics3ImageProcessorPil.from_pretrained(smolvlm)(
         [[image]], do_rescale=False, do_normalize=False, return_row_col_info=True, **overrides
     )
@@ -81,15 +122,16 @@ def test_tiles_equal_the_publishers(smolvlm, size, overrides):
     assert medium.markup.count("_col_1>") == theirs["rows"][0][0]
 
 
-@pytest.mark.parametrize("family", ["llama", "granite", "whisper"])
+@pytest.mark.parametrize("family", ["llama", "granite", "whisper", "mllama", "phi4mm"])
 def test_a_decoder_calls_only_backend_ops(request, family):
     """A replayed step would silently leave out anything else."""
     engine, strays = LocalEngine(request.getfixturevalue(family)), []
-    decoder, backend = engine.runner.model.decoder, engine.runner.model.decoder.backend
+    decoder, backend = engine.runner.model.decoder, engine.runner.model.decoder.lm_head.backend
 
     class Watch(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            strays.append(function)
+            if function not in (torch.Tensor.view, torch.Tensor.__len__):  # these move no data
+                strays.append(function)
             return function(*args, **kwargs or {})
 
     def unwatched(op):
@@ -108,7 +150,8 @@ def test_a_decoder_calls_only_backend_ops(request, family):
             return forward(*args)
 
     decoder.forward = watched
-    prompt = engine.window(sound(0, 999)) if family == "whisper" else engine.prompt("Hello")
+    media = [noise(0)] * (family in ("mllama", "phi4mm"))
+    prompt = engine.window(sound(0, 999)) if family == "whisper" else engine.prompt(*media, "Hello")
     assert len(engine.tokens([prompt])[0]) == 8
     assert strays == []
 

@@ -166,7 +166,7 @@ def test_harmless_fields_pass(server):
         ({"messages": [{"role": "<|start|>", "content": "x"}]}, "messages[0].role"),
         ({"messages": user({"type": "input_audio", "input_audio": {"data": ""}})}, "messages[0].content[0]"),
         ({"messages": user({"type": "image_url"})}, "messages[0].content[0]"),
-        ({"messages": user({**image_part(noise(0)), "max_pixels": 9})}, "messages[0].content[0].max_pixels"),
+        ({"messages": user({**image_part(noise(0)), "resized_width": 9})}, "messages[0].content[0]"),
         ({"messages": user(noise(0)), "mm_processor_kwargs": {"crops": 2}}, "mm_processor_kwargs"),
         ({"messages": user(noise(0)), "mm_processor_kwargs": {"size": {"longest_edge": 10**6}}}, "mm_processor_kwargs"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "messages"),

@@ -8,7 +8,7 @@ import skimage.data
 import torch
 import transformers
 from PIL import Image
-from support import LocalEngine, encoded, launch, user
+from support import LocalEngine, encoded, launch, user, video_file, video_part
 
 from sgl_mm.server_args import ServerArgs
 
@@ -24,6 +24,15 @@ def test_smolvlm_describes_a_photo_and_the_printed_requests_work(tmp_path):
         commands = re.findall(r"^curl [^\n]*(?:'$|<<END\n.*?\nEND)", server.log.read_text(), re.MULTILINE)
         replies = [subprocess.check_output(c, shell=True, cwd=tmp_path, text=True) for c in commands]
         assert "Europe" in replies[0] and " cat" in replies[1]
+
+
+def test_smolvlm2_tells_a_videos_start_from_its_end():
+    scenes = [photo.resize((320, 240)) for photo in (CAT, Image.fromarray(skimage.data.rocket()))]
+    video = video_part(video_file([scenes[0]] * 20 + [scenes[1]] * 20))
+    with launch("--model-path", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct") as server:
+        questions = "What animal is at the start of the video?", "What is shown at the end of the video?"
+        start, end = (server.chat(user(video, text), max_tokens=16).choices[0].message.content for text in questions)
+    assert "cat" in start and "rocket" in end
 
 
 def test_the_default_dtype_agrees_with_float32_teacher_forced():

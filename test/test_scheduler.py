@@ -16,11 +16,11 @@ def text(length, token=1):
     return [token] * length
 
 
-def expected(*parts, tokens=3, cross=()):
-    return expected_reply(*build_prompt(*parts, cross=cross), tokens)
+def expected(*parts, tokens=3, cross=(), short_length=None):
+    return expected_reply(*build_prompt(*parts, cross=cross), tokens, short_length)
 
 
-CROSS = st.sampled_from([(), (), (), ((0, 40),), ((1, 40), (2, 4))])
+CROSS = st.sampled_from([(), (), (), ((0, 40, 0),), ((1, 40, 1), (2, 4, 2)), ((1, 40, 1), (2, 4, 3), (0, 40, 4))])
 
 
 PARTS = st.one_of(
@@ -40,6 +40,7 @@ EVENTS = st.one_of(
     flags=st.fixed_dictionaries(
         {
             "slots": st.sampled_from([180, 230, 1000]),
+            "short_length": st.sampled_from([None, None, 45]),
             "steps_in_flight": st.integers(1, 3),
             "chunked_prefill_size": st.sampled_from([3, 16, 512]),
             "max_encoder_tokens": st.sampled_from([1, 50]),
@@ -54,6 +55,7 @@ def test_any_history_gives_right_answers_and_leaks_nothing(events, flags):
     for kind, *details in events:
         if kind == "add":
             parts, tokens, scored, cross = details
+            details[0] = parts = [text(5)] * bool(cross) + parts  # for the anchors
             wanted[sim.add(*parts, tokens=tokens, cross=cross, score_from=1 if scored else None)] = details
         elif kind == "step":
             for _ in range(details[0]):
@@ -69,11 +71,11 @@ def test_any_history_gives_right_answers_and_leaks_nothing(events, flags):
     sim.finish()
     for request_id, (parts, tokens, scored, cross) in wanted.items():
         outputs, reply = sim.outputs[request_id], sim.reply(request_id)
-        assert reply == expected(*parts, tokens=tokens, cross=cross)[: len(reply)]
+        assert reply == expected(*parts, tokens=tokens, cross=cross, short_length=flags["short_length"])[: len(reply)]
         if request_id in aborted:
             continue
         if outputs[-1].failure:
-            assert any(part in spoiled for part in [*parts, *cross] if isinstance(part, tuple))
+            assert any(part[:2] in spoiled for part in [*parts, *cross] if isinstance(part, tuple))
             continue
         assert (len(reply), outputs[-1].finish_reason) == (tokens, "length")
         assert [t.id for output in outputs for t in output.scored] == (build_prompt(*parts)[0][1:] if scored else [])
@@ -167,7 +169,7 @@ def test_a_reply_is_cached_for_the_next_turn_within_its_namespace():
     sim = Simulation()
     first = sim.add(text(5), tokens=10)
     sim.finish()
-    turns = [sim.add(text(5), sim.reply(first), text(2), namespace=namespace) for namespace in (digest(()), b"other")]
+    turns = [sim.add(text(5), sim.reply(first), text(2), namespace=namespace) for namespace in (b"", b"other")]
     sim.finish()
     assert [sim.outputs[turn][0].cached_tokens for turn in turns] == [14, 0]
 
@@ -215,14 +217,35 @@ def test_a_running_request_rolls_back(length):
 
 
 def test_cross_slots_limit_admission_and_are_filled_after_a_prefix_hit():
-    sim, windows = Simulation(), [((name, 40),) for name in "abca"]
+    sim, windows = Simulation(), [((name, 40, 0),) for name in "abca"]
     requests = [sim.add(text(9), cross=window, tokens=5) for window in windows]
-    too_long = sim.add(text(9), cross=(("long", 101),))
+    too_long = sim.add(text(9), cross=(("long", 101, 0),))
     sim.finish()
     assert max(len(plan.chunks) for plan in sim.plans) == 2
     assert [sim.reply(request) for request in requests] == [expected(text(9), tokens=5, cross=w) for w in windows]
     assert (len(sim.encoded), sim.outputs[requests[3]][0].cached_tokens) == (3, 8)
     assert sim.outputs[too_long][0].failure.status == 400
+
+
+def test_a_picture_that_only_cached_tokens_see_is_not_needed_again():
+    sim, pictures = Simulation(embedding_cache_mb=0), (("first", 40, 2), ("second", 40, 12))
+    sim.add(text(10), cross=pictures[:1])
+    sim.finish()
+    sim.add(text(20), cross=pictures)
+    sim.finish()
+    sim.encoded.clear()
+    request = sim.add(text(30), cross=pictures)
+    sim.finish()
+    assert sim.encoded == [digest("second", 40)]
+    assert sim.reply(request) == expected(text(30), cross=pictures)
+
+
+def test_a_request_that_grows_past_the_short_length_is_computed_anew():
+    sim = Simulation(short_length=12)
+    request = sim.add(text(10), tokens=6)
+    sim.finish()
+    assert sim.reply(request) == expected(text(10), tokens=6, short_length=12) != expected(text(10), tokens=6)
+    assert sim.tokens_computed() == 12 + 15
 
 
 def test_the_audit_finds_a_leak():

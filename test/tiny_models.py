@@ -37,13 +37,13 @@ TEXT_CONFIG = {
 }
 
 
-def write_tokenizer(folder, template):
+def write_tokenizer(folder, template, own_tokens=GRID_TOKENS):
     """A token per byte."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS + GRID_TOKENS)
+    tokenizer.add_special_tokens(SPECIAL_TOKENS + own_tokens)
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"bos_token": "<|start|>", "eos_token": "<end_of_utterance>", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
@@ -58,9 +58,11 @@ def save(model, folder, dtype, **options):
     model.to(dtype).save_pretrained(folder, **options)
 
 
-def write_llama(folder, dtype=torch.float32, max_shard_size="1GB", **config):
+def write_llama(folder, dtype=torch.float32, max_shard_size="1GB", kind="Llama", **config):
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT_CONFIG | config))
+    model = transformers.AutoModelForCausalLM.from_config(
+        getattr(transformers, f"{kind}Config")(**TEXT_CONFIG | config)
+    )
     save(model, folder, dtype, max_shard_size=max_shard_size)
     write_tokenizer(folder, STRING_TEMPLATE)
     return folder
