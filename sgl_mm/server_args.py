@@ -1,9 +1,12 @@
 """The server's flags. Each field is one flag, and its metadata is its help."""
 
 import argparse
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
+
+from sgl_mm.errors import StartupError
 
 MEGABYTE = 1 << 20
 
@@ -57,6 +60,11 @@ class ServerArgs:
         "scheduling", 1024, "encoder positions, such as image patches, in a step", type=_integer(1)
     )
 
+    max_grammar_kb: int = _flag("scheduling", 512, "the largest schema, regex or grammar", type=_integer(1))
+    grammar_timeout: int = _flag(
+        "scheduling", 20, "seconds to compile a grammar or take a step in it", type=_integer(1)
+    )
+
     max_total_tokens: int | None = _flag(
         "caches",
         None,
@@ -72,6 +80,7 @@ class ServerArgs:
     disable_radix_cache: bool = _flag("caches", False, "reuse no prefixes", action="store_true")
     embedding_cache_mb: int = _flag("caches", 256, "for encoders' outputs", type=_integer(0))
     preprocess_cache_mb: int = _flag("caches", 256, "for preprocessed media", type=_integer(0))
+    media_store_mb: int = _flag("caches", 256, "for files that were sent to /media", type=_integer(0))
 
     allowed_media_hosts: Sequence[str] = _flag(
         "media", (), "hosts that media URLs may name although their addresses are not public", nargs="+", metavar="HOST"
@@ -92,6 +101,26 @@ class ServerArgs:
     @classmethod
     def parse(cls, argv: Sequence[str] | None = None) -> "ServerArgs":
         parser = argparse.ArgumentParser("python -m sgl_mm.launch_server", allow_abbrev=False)
+        cls.add_flags(parser)
+        return cls(**vars(parser.parse_args(argv)))
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "ServerArgs":
+        """From Python values, checked as their flags would be."""
+        options, checked = {flag.name: flag.metadata for flag in fields(cls)}, {}
+        for name, value in values.items():
+            if name not in options:
+                raise StartupError(f"There is no setting {name}. The settings are the server's flags.")
+            if value is None:
+                continue
+            try:
+                checked[name] = _as_flag_value(value, options[name])
+            except (ValueError, argparse.ArgumentTypeError) as error:
+                raise StartupError(f"{name}: {error}.") from None
+        return cls(**checked)
+
+    @classmethod
+    def add_flags(cls, parser: argparse.ArgumentParser) -> None:
         groups: dict[str, Any] = {}
         for flag in fields(cls):
             options = dict(flag.metadata)
@@ -99,4 +128,13 @@ class ServerArgs:
             if group not in groups:
                 groups[group] = parser.add_argument_group(group)
             groups[group].add_argument("--" + flag.name.replace("_", "-"), default=flag.default, **options)
-        return cls(**vars(parser.parse_args(argv)))
+
+
+def _as_flag_value(value: Any, options: Mapping[str, Any]) -> Any:
+    if "action" in options:
+        return bool(value)
+    if "nargs" in options:
+        return [value] if isinstance(value, str) else list(map(str, value))
+    if "choices" in options and value not in options["choices"]:
+        raise ValueError(f"must be one of: {', '.join(options['choices'])}")
+    return options.get("type", str)(json.dumps(value) if isinstance(value, dict) else str(value))

@@ -45,7 +45,7 @@ def part(seed, **options):
 
 
 async def load(loader, *parts, salt=None, **overrides):
-    async with loader.hold(parts, overrides, salt) as media:
+    async with loader.hold([parts], overrides, salt) as media:
         return media
 
 
@@ -75,7 +75,7 @@ def test_a_file_that_changed_behind_its_path_is_read_anew(processor, tmp_path):
 def test_pinned_bytes_hold_back_new_files_but_not_hits(processor):
     async def main():
         loader = new_loader(ServerArgs(preprocess_cache_mb=0), processor, CAPACITY)
-        async with loader.hold([part(1), part(2)], {}, None):
+        async with loader.hold([[part(1), part(2)]], {}, None):
             waiting = asyncio.create_task(load(loader, part(3)))
             await load(loader, part(1))
             await asyncio.sleep(0.1)

@@ -100,11 +100,11 @@ def test_a_reply_that_ends_inside_a_character_leaves_it_out(vocabulary):
 def test_stop_strings_do_not_depend_on_token_boundaries(pieces, stops, keep_stop):
     matcher, sent, text = StopStrings(stops, keep_stop=keep_stop), "", "".join(pieces)
     for piece in pieces:
-        if not matcher.stopped:
+        if matcher.found is None:
             sent += matcher.add(piece)
     end = next((end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops))), None)
     if end is None:
-        assert (sent + matcher.held, matcher.stopped) == (text, False)
+        assert (sent + matcher.held, matcher.found) == (text, None)
     else:
         length = max(len(stop) for stop in stops if text[:end].endswith(stop))
-        assert (sent, matcher.stopped) == (text[: end if keep_stop else end - length], True)
+        assert (sent, matcher.found) == (text[: end if keep_stop else end - length], text[end - length : end])

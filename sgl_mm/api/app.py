@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 import time
 
 import msgspec
@@ -8,9 +7,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 
-from sgl_mm.api.chat import chat_completion
-from sgl_mm.api.completions import completion
-from sgl_mm.api.embeddings import embeddings
+from sgl_mm.api import info
 from sgl_mm.api.http import (
     FramesResponse,
     RequireKey,
@@ -20,7 +17,8 @@ from sgl_mm.api.http import (
     read_body,
     read_upload,
 )
-from sgl_mm.api.schemas import ChatRequest, CompletionRequest, EmbeddingRequest, S, TranscriptionRequest, parse
+from sgl_mm.api.routes import JSON_ROUTES, open_route
+from sgl_mm.api.schemas import TranscriptionRequest, parse
 from sgl_mm.api.transcriptions import transcription
 from sgl_mm.errors import RequestError
 from sgl_mm.tokenizer.manager import TokenizerManager
@@ -39,22 +37,20 @@ def create_app(manager: TokenizerManager) -> FastAPI:
         "max_model_len": manager.capacity.context_length,
     }
 
-    async def read(request: Request, schema: type[S]) -> S:
-        return await asyncio.to_thread(parse, schema, await read_body(request, manager.args.max_body_mb))
+    def add_json_route(path: str) -> None:
+        async def respond(request: Request) -> Response:
+            frames, stream = await open_route(manager, path, await read_body(request, manager.args.max_body_mb))
+            return FramesResponse(frames, manager.client, stream=stream)
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        body = await read(request, ChatRequest)
-        return FramesResponse(chat_completion(manager, body), manager.client, stream=body.stream)
+        app.post(path)(respond)
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        body = await read(request, CompletionRequest)
-        return FramesResponse(completion(manager, body), manager.client, stream=body.stream)
+    for path in JSON_ROUTES:
+        add_json_route(path)
 
-    @app.post("/v1/embeddings")
-    async def embed(request: Request) -> Response:
-        return FramesResponse(embeddings(manager, await read(request, EmbeddingRequest)), manager.client, stream=False)
+    @app.post("/media")
+    async def upload(request: Request) -> Response:
+        data = await read_body(request, manager.args.max_media_mb, "--max-media-mb")
+        return json_response({"url": await manager.media.reader.store.put(data)})
 
     @app.post("/v1/audio/transcriptions")
     @app.post("/v1/audio/translations")
@@ -84,7 +80,25 @@ def create_app(manager: TokenizerManager) -> FastAPI:
         manager.client.check_open()
         return Response()
 
-    @app.post("/flush_cache")
+    @app.get("/health_generate")
+    async def health_generate() -> Response:
+        return FramesResponse(info.one_token(manager), manager.client, stream=False)
+
+    @app.get("/get_model_info")
+    @app.get("/model_info")
+    async def model_info() -> Response:
+        return json_response(info.model_info(manager))
+
+    @app.get("/get_server_info")
+    @app.get("/server_info")
+    async def server_info() -> Response:
+        return json_response(info.server_info(manager))
+
+    @app.get("/get_load")
+    async def load() -> Response:
+        return json_response([{"dp_rank": 0, **manager.client.load()}])
+
+    @app.api_route("/flush_cache", methods=["GET", "POST"])
     async def flush_cache() -> Response:
         await manager.flush_caches()
         return PlainTextResponse("The caches are empty, but for what running requests use.\n")

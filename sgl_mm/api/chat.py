@@ -3,13 +3,12 @@
 import asyncio
 from contextlib import aclosing
 
-from sgl_mm.api.messages import describe_media, read_messages
+from sgl_mm.api.messages import describe_media, read_conversation
 from sgl_mm.api.replies import Frames, Json, Reply, token_text
-from sgl_mm.api.sampling import make_choices
+from sgl_mm.api.sampling import Scoring, make_choices
 from sgl_mm.api.schemas import ChatRequest
 from sgl_mm.errors import RequestError
 from sgl_mm.sampling_params import Token
-from sgl_mm.tokenizer.chat_template import Conversation
 from sgl_mm.tokenizer.generation import Choice, Delta
 from sgl_mm.tokenizer.manager import TokenizerManager
 
@@ -41,10 +40,8 @@ async def chat_completion(manager: TokenizerManager, body: ChatRequest) -> Frame
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     with manager.admit(body.n):
-        turns, parts = await asyncio.to_thread(read_messages, manager, body.messages)
-        add_prompt = body.add_generation_prompt and not body.continue_final_message
-        conversation = Conversation(turns, add_prompt, body.continue_final_message, body.chat_template_kwargs)
-        async with manager.media.hold(parts, body.mm_processor_kwargs, body.cache_salt) as media:
+        conversation, parts = await asyncio.to_thread(read_conversation, manager, body.messages, body)
+        async with manager.media.hold([parts], body.mm_processor_kwargs, body.cache_salt) as media:
             prompt = await asyncio.to_thread(manager.prompts.from_chat, conversation, media, body.cache_salt)
             choices = make_choices(
                 manager,
@@ -52,7 +49,7 @@ async def chat_completion(manager: TokenizerManager, body: ChatRequest) -> Frame
                 [prompt],
                 max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
                 default_max_tokens=manager.defaults.max_new_tokens,
-                top_logprobs=body.top_logprobs if body.logprobs else None,
+                scoring=Scoring(body.top_logprobs if body.logprobs else None),
             )
             async with aclosing(ChatReply(manager, body, **describe_media(parts, media)).frames(choices)) as frames:
                 async for frame in frames:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import aclosing
 
 from sgl_mm.api.replies import Frames, Json, Reply, token_text
-from sgl_mm.api.sampling import make_choices
+from sgl_mm.api.sampling import Scoring, make_choices
 from sgl_mm.api.schemas import CompletionRequest, as_batch
 from sgl_mm.multimodal.binding import Prompt
 from sgl_mm.sampling_params import Token
@@ -65,10 +65,9 @@ async def completion(manager: TokenizerManager, body: CompletionRequest) -> Fram
             prompts,
             max_tokens=body.max_tokens,
             default_max_tokens=DEFAULT_MAX_TOKENS,
-            top_logprobs=body.logprobs,
+            scoring=Scoring(body.logprobs, 1 if body.echo and body.logprobs is not None else None),
         )
-        reply = CompletionReply(manager, body, texts)
-        async with aclosing(reply.frames(choices, score_prompt=body.echo and body.logprobs is not None)) as frames:
+        async with aclosing(CompletionReply(manager, body, texts).frames(choices)) as frames:
             async for frame in frames:
                 yield frame
 

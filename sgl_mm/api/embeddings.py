@@ -28,7 +28,9 @@ async def embeddings(manager: TokenizerManager, body: EmbeddingRequest) -> Frame
     parts = [part for _, own in inputs for part in own]
     async with AsyncExitStack() as stack:
         stack.enter_context(manager.admit(len(inputs)))
-        media = await stack.enter_async_context(manager.media.hold(parts, body.mm_processor_kwargs, body.cache_salt))
+        media = await stack.enter_async_context(
+            manager.media.hold([own for _, own in inputs], body.mm_processor_kwargs, body.cache_salt)
+        )
         rest = iter(media)
 
         def build(given: str | list[int] | Conversation, own: list[MediaPart]) -> Prompt:

@@ -35,11 +35,11 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 
 
 def error_response(error: RequestError) -> Response:
-    return json_response(_error_body(error), error.status, {"Retry-After": "1"} if error.status == 429 else None)
+    return json_response(error_body(error), error.status, {"Retry-After": "1"} if error.status == 429 else None)
 
 
-async def read_body(request: Request, max_megabytes: int) -> bytes:
-    return b"".join([piece async for piece in _limited(request, max_megabytes, "--max-body-mb")])
+async def read_body(request: Request, max_megabytes: int, flag: str = "--max-body-mb") -> bytes:
+    return b"".join([piece async for piece in _limited(request, max_megabytes, flag)])
 
 
 async def read_upload(request: Request, max_megabytes: int) -> tuple[dict[str, Any], IO[bytes]]:
@@ -122,7 +122,7 @@ class FramesResponse(Response):
             error = as_request_error(raised)
             whole = error_response(error)
             if streaming:
-                await send_event(msgspec.json.encode(_error_body(error)))
+                await send_event(msgspec.json.encode(error_body(error)))
         await (send_event(b"[DONE]", more=False) if streaming else whole(scope, receive, send))
 
 
@@ -149,7 +149,7 @@ def as_request_error(error: Exception) -> RequestError:
     return RequestError("The server failed on this request; its log has the cause.", status=500)
 
 
-def _error_body(error: RequestError) -> dict[str, Any]:
+def error_body(error: RequestError) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     # A stream's status is sent already, so there the code is all that tells a server's fault from the client's.
     code = error.code or (str(error.status) if error.status >= 500 else None)

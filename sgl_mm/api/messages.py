@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sgl_mm.api.schemas import ContentPart, Link, Message
+from sgl_mm.api.schemas import ChatOptions, ContentPart, Link, Message
 from sgl_mm.errors import RequestError
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.multimodal.processor import ProcessedMedium
-from sgl_mm.tokenizer.chat_template import Turn
+from sgl_mm.tokenizer.chat_template import Conversation, Turn
 from sgl_mm.tokenizer.manager import TokenizerManager
 from sgl_mm.tokenizer.media_part import MediaPart
 
@@ -24,6 +24,14 @@ def read_messages(manager: TokenizerManager, messages: Sequence[Message]) -> tup
         extras = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
         turns.append(Turn("system" if message.role == "developer" else message.role, content, extras))
     return turns, media
+
+
+def read_conversation(
+    manager: TokenizerManager, messages: Sequence[Message], options: ChatOptions
+) -> tuple[Conversation, list[MediaPart]]:
+    turns, parts = read_messages(manager, messages)
+    add_prompt = options.add_generation_prompt and not options.continue_final_message
+    return Conversation(turns, add_prompt, options.continue_final_message, options.chat_template_kwargs), parts
 
 
 def describe_media(parts: Sequence[MediaPart], media: Sequence[ProcessedMedium]) -> dict[str, list[Any]]:

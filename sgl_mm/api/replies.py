@@ -14,7 +14,7 @@ from sgl_mm.tokenizer.generation import Choice, Delta, generate
 from sgl_mm.tokenizer.manager import TokenizerManager
 
 Json = dict[str, Any]
-Frames = AsyncGenerator[Json | Response, None]  # a whole reply may be a ready response
+Frames = AsyncGenerator[Json | list[Json] | Response, None]  # a whole reply may be a ready response
 
 
 class Reply(ABC):
@@ -46,13 +46,13 @@ class Reply(ABC):
         """What a stream sends for a choice before its first text."""
         return None
 
-    async def frames(self, choices: Sequence[Choice], *, score_prompt: bool = False) -> Frames:
+    async def frames(self, choices: Sequence[Choice]) -> Frames:
         """One frame, unless the request streams."""
         options, head = self._options, self._head
         once: Json = {"media": self._media} if self._media else {}
         if options.return_token_ids:
             once["prompt_token_ids"] = choices[0].prompt.input_ids
-        async with aclosing(generate(self._manager.client, choices, score_prompt=score_prompt)) as deltas:
+        async with aclosing(generate(self._manager.client, choices)) as deltas:
             async for delta in deltas:
                 if options.stream:
                     opening = self.opening(delta.choice) if delta.is_first else None

@@ -1,11 +1,13 @@
 """From a request's fields and the checkpoint's defaults to the choices that are generated."""
 
+import asyncio
 import secrets
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from sgl_mm.api.constraints import read_grammar
 from sgl_mm.api.schemas import GenerationRequest
 from sgl_mm.configs import GenerationConfig
 from sgl_mm.errors import RequestError, context_length_error
@@ -13,9 +15,16 @@ from sgl_mm.multimodal.binding import Prompt
 from sgl_mm.sampling_params import SamplingParams
 from sgl_mm.tokenizer.generation import Choice, TextOptions
 from sgl_mm.tokenizer.manager import TokenizerManager
+from sgl_mm.tokenizer.scheduler_client import Job
 
 T = TypeVar("T")
 _SEED_STEP = 0x9E3779B97F4A7C15  # keeps the choices of neighbouring seeds apart
+
+
+class Scoring(NamedTuple):
+    top_logprobs: int | None = None  # None asks for no logprobs at all
+    score_from: int | None = None  # the first prompt position whose logprob is wanted
+    logprob_ids: Sequence[int] = ()
 
 
 def make_choices(
@@ -25,12 +34,17 @@ def make_choices(
     *,
     max_tokens: int | None,
     default_max_tokens: int | None,
-    top_logprobs: int | None,
+    scoring: Scoring,
+    aborted: asyncio.Future[None] | None = None,
+    first_index: int = 0,
 ) -> list[Choice]:
     """`n` for each prompt. A limit that the request gave must fit the context; a default is cut to fit."""
     keep_stop = body.include_stop_str_in_output or body.no_stop_trim
-    options = TextOptions(body.stop, keep_stop, body.skip_special_tokens)
-    shared, context = _shared_params(manager, body, top_logprobs), manager.capacity.context_length
+    options, grammar = TextOptions(body.stop, keep_stop, body.skip_special_tokens), read_grammar(manager, body)
+    shared = _shared_params(manager, body, scoring, ends=bool(grammar) or not body.ignore_eos)
+    context = manager.capacity.context_length
+    if grammar:  # a structured reply that is cut short is of no use
+        default_max_tokens = None
     choices: list[Choice] = []
     for prompt in prompts:
         room = context - len(prompt.input_ids)
@@ -43,7 +57,8 @@ def make_choices(
         for draw in range(body.n):
             seed = secrets.randbits(64) if body.seed is None else (body.seed + draw * _SEED_STEP) % 2**64
             params = msgspec.structs.replace(shared, max_new_tokens=limit, min_new_tokens=body.min_tokens, seed=seed)
-            choices.append(Choice(len(choices), prompt, params, options, manager.vocabulary))
+            job = Job(prompt, params, scoring.score_from, grammar=grammar, aborted=aborted)
+            choices.append(Choice(first_index + len(choices), job, options, manager.vocabulary))
     return choices
 
 
@@ -54,9 +69,16 @@ def default_temperature(config: GenerationConfig, body: GenerationRequest) -> fl
     return _first(config.temperature, 1.0) if checkpoint_samples or request_samples else 0.0
 
 
-def _shared_params(manager: TokenizerManager, body: GenerationRequest, top_logprobs: int | None) -> SamplingParams:
+def _shared_params(
+    manager: TokenizerManager, body: GenerationRequest, scoring: Scoring, *, ends: bool
+) -> SamplingParams:
     defaults, size = manager.defaults, manager.capacity.vocab_size
-    for param, ids in (("logit_bias", list(body.logit_bias)), ("stop_token_ids", body.stop_token_ids)):
+    given = {
+        "logit_bias": [*body.logit_bias],
+        "stop_token_ids": body.stop_token_ids,
+        "token_ids_logprob": scoring.logprob_ids,
+    }
+    for param, ids in given.items():
         if unknown := [token for token in ids if not 0 <= token < size]:
             raise RequestError(f"{param}: the token id {unknown[0]} is outside the vocabulary of {size}.", param=param)
     return SamplingParams(
@@ -69,8 +91,9 @@ def _shared_params(manager: TokenizerManager, body: GenerationRequest, top_logpr
         presence_penalty=body.presence_penalty,
         repetition_penalty=_first(body.repetition_penalty, defaults.repetition_penalty, 1.0),
         logit_bias=body.logit_bias,
-        stop_token_ids=frozenset(body.stop_token_ids).union(() if body.ignore_eos else manager.eos_ids),
-        top_logprobs=top_logprobs,
+        stop_token_ids=frozenset(body.stop_token_ids).union(manager.eos_ids if ends else ()),
+        top_logprobs=scoring.top_logprobs,
+        logprob_ids=list(scoring.logprob_ids),
     )
 
 

@@ -1,5 +1,6 @@
 """The bodies of OpenAI's routes. Unknown fields pass, unless they are known to change the answer."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError, model_validator
@@ -8,6 +9,7 @@ from sgl_mm.errors import RequestError
 
 T = TypeVar("T")
 MAX_TOP_LOGPROBS = 20
+_UNION_MEMBER = re.compile(r"str|bool|(constrained-)?int|[A-Z][a-z]+[A-Za-z]*|.*\[.*")
 OneOrMany = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 
 
@@ -38,10 +40,41 @@ class StreamOptions(Schema):
     include_usage: bool = False
 
 
+def _or_none(value: Any) -> Any:
+    """Clients write an empty list or string for a field that they don't use."""
+    return None if value in ([], "") else value
+
+
+def _or_unset(value: Any) -> Any:
+    return _or_none(value) or {}
+
+
+JsonSchema = dict[str, Any] | str
+_Text = Annotated[str | None, BeforeValidator(_or_none)]
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: dict[str, Any] = {}
+    bare_schema: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's spelling
+
+
+class StructuredOutputs(Schema):
+    """vLLM's."""
+
+    unsupported = dict.fromkeys(("structural_tag", "whitespace_pattern"), ())
+
+    schema_given: JsonSchema | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
 _PEERS_FIELDS = """
-    allowed_token_ids bad_words custom_logit_processor ebnf grammar guided_choice guided_grammar guided_json
-    guided_regex json_schema logits_processors lora_path max_new_tokens n_predict prompt_embeds
-    prompt_logprobs regex sampling_params stop_regex structural_tag structured_outputs truncate_prompt_tokens
+    allowed_token_ids bad_words custom_logit_processor guided_whitespace_pattern logits_processors lora_path
+    max_new_tokens n_predict prompt_embeds prompt_logprobs sampling_params stop_regex structural_tag
+    truncate_prompt_tokens
 """
 
 
@@ -51,23 +84,22 @@ class GenerationRequest(Schema):
         **dict.fromkeys(("best_of", "length_penalty", "num_beams", "repeat_penalty", "typical_p"), (1,)),
         **dict.fromkeys(("dry_multiplier", "mirostat", "no_repeat_ngram_size", "use_beam_search"), (0,)),
         "media_io_kwargs": ({},),
-        "response_format": ({"type": "text"},),
     }
 
     model: str = ""
-    max_tokens: int | None = Field(None, ge=0)
-    min_tokens: int = Field(0, ge=0)
-    n: int = Field(1, ge=1, le=128)
+    max_tokens: int | None = Field(default=None, ge=0)
+    min_tokens: int = Field(default=0, ge=0)
+    n: int = Field(default=1, ge=1, le=128)
     seed: int | None = None
-    temperature: float | None = Field(None, ge=0, le=1000)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    frequency_penalty: float = Field(0, ge=-2, le=2)
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
+    temperature: float | None = Field(default=None, ge=0, le=1000)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(default=None, ge=0.001, le=1000)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
-    stop: OneOrMany[Annotated[str, Field(max_length=1024)]] = Field([], max_length=64)
+    stop: OneOrMany[Annotated[str, Field(max_length=1024)]] = Field(default=[], max_length=64)
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
@@ -77,6 +109,17 @@ class GenerationRequest(Schema):
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str | None = None
     return_token_ids: bool = False
+    # At most one of these may be given.
+    response_format: Annotated[ResponseFormat, BeforeValidator(_or_unset)] = ResponseFormat()
+    structured_outputs: Annotated[StructuredOutputs, BeforeValidator(_or_unset)] = StructuredOutputs()
+    json_schema: Annotated[JsonSchema | None, BeforeValidator(_or_none)] = None
+    guided_json: Annotated[JsonSchema | None, BeforeValidator(_or_none)] = None
+    guided_choice: Annotated[list[str] | None, BeforeValidator(_or_none)] = None
+    regex: _Text = None
+    guided_regex: _Text = None
+    ebnf: _Text = None
+    grammar: _Text = None
+    guided_grammar: _Text = None
 
 
 class Link(Schema):
@@ -125,7 +168,16 @@ class Message(Schema):
     tool_call_id: str | None = None
 
 
-class ChatRequest(GenerationRequest):
+class ChatOptions(Schema):
+    """How messages become a prompt."""
+
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
+
+
+class ChatRequest(GenerationRequest, ChatOptions):
     unsupported = {
         **GenerationRequest.unsupported,
         **dict.fromkeys(("audio", "chat_template", "documents", "functions", "tools", "web_search_options"), ()),
@@ -135,13 +187,9 @@ class ChatRequest(GenerationRequest):
     }
 
     messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(default=None, ge=0)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    mm_processor_kwargs: dict[str, Any] = {}
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
 
 
 class CompletionRequest(GenerationRequest):
@@ -149,7 +197,7 @@ class CompletionRequest(GenerationRequest):
 
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     add_special_tokens: bool = True
 
 
@@ -199,13 +247,13 @@ class TranscriptionRequest(Schema):
     to_language: str | None = None
     prompt: str = ""
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
-    temperature: float = Field(0, ge=0, le=2)
+    temperature: float = Field(default=0, ge=0, le=2)
     seed: int | None = None
     stream: bool = False
     timestamp_granularities: list[Literal["word", "segment"]] = []
-    max_line_width: int = Field(42, ge=8, le=1000)
-    max_line_count: int = Field(2, ge=1, le=10)
-    max_cue_seconds: float = Field(7, ge=2, le=60)
+    max_line_width: int = Field(default=42, ge=8, le=1000)
+    max_line_count: int = Field(default=2, ge=1, le=10)
+    max_cue_seconds: float = Field(default=7, ge=2, le=60)
     cache_salt: str | None = None
 
 
@@ -216,9 +264,14 @@ def parse(schema: type[S], body: bytes) -> S:
     try:
         return schema.model_validate_json(body)
     except ValidationError as invalid:
-        error = invalid.errors(include_input=False)[0]
-        # A union's failure ends with the name of its first member, which is no field.
-        steps = [step for step in error["loc"] if step not in ("str", "[key]")]
+        # Each member of a union fails. The one that got furthest was meant, and its name is no field.
+        errors = invalid.errors(include_input=False)
+        own = (
+            ([step for step in error["loc"] if not _UNION_MEMBER.fullmatch(str(step))], error)
+            for error in errors
+            if error["loc"][:1] == errors[0]["loc"][:1]
+        )
+        steps, error = max(own, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type")))
         if isinstance(cause := error.get("ctx", {}).get("error"), _UnsupportedError):
             steps.append(cause.name)
         param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")

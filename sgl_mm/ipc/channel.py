@@ -1,5 +1,6 @@
 """Typed messages over ZeroMQ: a msgpack frame, then a raw frame for each array."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -39,6 +40,7 @@ class Channel(Generic[Sent, Received]):
         self._context = zmq.Context()
         self._pull, self._push = self._context.socket(zmq.PULL), self._context.socket(zmq.PUSH)
         self._pull.rcvhwm = self._push.sndhwm = 0
+        self._push.reconnect_ivl = 10  # milliseconds; the other end may start later
         self._pull.bind(f"ipc://{inbox}")
         self._push.connect(f"ipc://{outbox}")
 
@@ -59,6 +61,11 @@ class Channel(Generic[Sent, Received]):
 
     def close(self) -> None:
         self._context.destroy(linger=0)
+
+
+def wait_for_any(channels: Sequence[Channel[Any, Any]], seconds: float) -> None:
+    """Until one of them has a message, or the time is up."""
+    zmq.select([channel._pull for channel in channels], [], [], seconds)
 
 
 def tokenizer_channel(folder: Path) -> Channel[ToScheduler, ToTokenizer]:

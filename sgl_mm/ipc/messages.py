@@ -5,12 +5,13 @@ from typing import Literal
 import msgspec
 import numpy as np
 
+from sgl_mm.grammar.messages import Grammar
 from sgl_mm.multimodal.items import MultimodalInputs
 from sgl_mm.runner.plan import Capacity
 from sgl_mm.sampling_params import SamplingParams, Token
 from sgl_mm.server_args import ServerArgs
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
@@ -35,6 +36,7 @@ class Generate(Message, frozen=True):
     adapter: str | None = None
     attention_maps: bool = False  # also say where in the cross-attended items each scored token looked
     pools: bool = False  # give the last token's final state
+    grammar: Grammar | None = None
 
 
 class Abort(Message, frozen=True):
@@ -65,6 +67,7 @@ class FetchFeatures(Message, frozen=True):
 class Failure(msgspec.Struct, frozen=True):
     status: int
     message: str
+    param: str | None = None
 
 
 class Output(msgspec.Struct, frozen=True, omit_defaults=True):

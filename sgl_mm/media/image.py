@@ -13,6 +13,7 @@ from sgl_mm.errors import RequestError
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "TIFF", "BMP", "PPM", "ICO")
 # JPEG's own limit. A resize takes memory in proportion to a side's length, however few the pixels.
 MAX_SIDE = 65535
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -54,6 +55,19 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
         raise RequestError(f"the data is not an image in a known format ({', '.join(FORMATS)})") from None
     except Exception as error:  # decoders raise many kinds on bad data
         raise RequestError(f"the image is damaged or cut off: {error}") from None
+
+
+def split_pngs(data: bytes) -> list[bytes]:
+    """PNG files that were joined end to end."""
+    files, start, at = [], 0, len(_PNG_SIGNATURE)
+    while at < len(data) and data.startswith(_PNG_SIGNATURE, start):
+        kind, at = data[at + 4 : at + 8], at + 12 + int.from_bytes(data[at : at + 4])
+        if kind == b"IEND":
+            files.append(data[start:at])
+            start, at = at, at + len(_PNG_SIGNATURE)
+    if start != len(data) or not files:
+        raise RequestError("the data is not whole PNG files, end to end")
+    return files
 
 
 def channels_first(image: Image.Image) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""From what a request names (a data URL, an http URL, a file) to bytes."""
+"""From what a request names (a data URL, an http URL, a file, an upload) to bytes."""
 
 import asyncio
 import binascii
@@ -8,6 +8,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from sgl_mm.errors import RequestError, StartupError
 from sgl_mm.media.fetch import Fetcher
+from sgl_mm.media.store import MediaStore
 from sgl_mm.server_args import MEGABYTE, ServerArgs
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]{0,30}):")
@@ -30,6 +31,7 @@ class ByteAllowance:
 class MediaReader:
     def __init__(self, args: ServerArgs) -> None:
         self._fetcher = Fetcher(args.allowed_media_hosts, args.media_fetch_timeout)
+        self.store = MediaStore(args.media_store_mb)
         folder = args.allowed_local_media_path
         self._folder = Path(folder).expanduser().resolve() if folder else None
         if self._folder and not self._folder.is_dir():
@@ -41,6 +43,9 @@ class MediaReader:
         scheme = match[1].lower() if (match := _SCHEME.match(source)) else None
         if scheme in ("http", "https"):
             return await self._fetcher.fetch(source, allowance.count)
+        if scheme == MediaStore.SCHEME:
+            allowance.count(len(data := self.store.get(source)))
+            return data
         if scheme == "data":
             return await asyncio.to_thread(_read_data_url, source)
         if scheme == "file" or (scheme is None and _is_path(source)):

@@ -89,6 +89,8 @@ class Processor:
         self.placeholders: Mapping[Modality, str] = {}  # what the chat template writes for a medium
         self.fill_tokens: Mapping[Modality, str] = {}  # the token whose embedding an item's rows replace
         self.markup_tokens: tuple[str, ...] = ()  # the other tokens that mark media
+        self.brackets = ("", "")  # what the chat template writes around a placeholder
+        self.raw_placeholders: Mapping[Modality, str] = {}  # patterns for the publisher's other ways to write one
         self.stop_tokens: tuple[str, ...] = ()  # that end a reply, though no config says so
         self.part_separator = "\n"  # joins a message's parts, where the template takes only a string
         self.templates: Mapping[Modality, str] = {}  # take over from the checkpoint's, in a chat with such media

@@ -29,6 +29,7 @@ class Draw(msgspec.Struct, frozen=True):
 
     num_generated: int
     history: list[int]  # the prompt and the reply so far; empty unless a penalty or a rule needs them
+    allowed: bytes | None = None  # under a grammar: a bit for each token, lowest first
 
 
 class Chunk(msgspec.Struct, frozen=True):

@@ -40,6 +40,9 @@ def _sample_chunk(rows: list[np.ndarray], chunk: Chunk, rules: Rules) -> ChunkRe
 
 
 def _adjust(logits: np.ndarray, params: SamplingParams, draw: Draw) -> np.ndarray:
+    if draw.allowed is not None:
+        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(logits), bitorder="little")
+        logits = np.where(bits.view(bool), logits, -np.inf)
     too_early = draw.num_generated < params.min_new_tokens
     if not (params.logit_bias or params.has_penalties or too_early):
         return logits
@@ -52,8 +55,9 @@ def _adjust(logits: np.ndarray, params: SamplingParams, draw: Draw) -> np.ndarra
         generated, counts = np.unique(history[len(history) - draw.num_generated :], return_counts=True)
         logits[generated] -= params.frequency_penalty * counts + params.presence_penalty
     logits[list(params.logit_bias)] += list(params.logit_bias.values())
-    if too_early:
-        logits[list(params.stop_token_ids)] = -np.inf
+    stops = list(params.stop_token_ids)
+    if too_early and np.isfinite(np.delete(logits, stops)).any():  # a grammar may allow nothing else
+        logits[stops] = -np.inf
     return logits
 
 

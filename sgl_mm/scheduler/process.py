@@ -1,26 +1,27 @@
 """The scheduler process's main loop. The tokenizer process starts it, with the sockets' folder as its argument."""
 
 import gc
-import os
 import shutil
 import signal
 import sys
-import threading
 from pathlib import Path
 
 from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
+from sgl_mm.grammar.client import GrammarClient
 from sgl_mm.ipc import messages
-from sgl_mm.ipc.channel import Channel, scheduler_channel
+from sgl_mm.ipc.channel import Channel, scheduler_channel, wait_for_any
 from sgl_mm.ipc.messages import ToScheduler, ToTokenizer
+from sgl_mm.ipc.parent import follow_parent
 from sgl_mm.logs import configure_logging
 from sgl_mm.runner.plan import Runner
 from sgl_mm.scheduler.scheduler import Scheduler
 
+GRAMMAR_CHECK_SECONDS = 0.2  # how often to see whether the grammar process is stuck or gone
+
 
 def main(folder: Path) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; our parent decides when we stop
-    threading.Thread(target=_follow_parent, args=(folder,), daemon=True).start()
+    follow_parent(lambda: shutil.rmtree(folder, ignore_errors=True))
     configure_logging()
     channel = scheduler_channel(folder)
     from sgl_mm.runner.model_runner import ModelRunner  # torch loads while our parent finds the checkpoint
@@ -35,14 +36,23 @@ def main(folder: Path) -> None:
         return
     gc.freeze()  # a full collection over torch's objects would pause every stream
     channel.send(messages.Ready(runner.capacity))
-    _serve(channel, Scheduler(load.args, runner.capacity), runner)
+    grammars = GrammarClient(
+        folder, Path(load.folder, "tokenizer.json"), runner.capacity.vocab_size, load.args.grammar_timeout
+    )
+    _serve(channel, Scheduler(load.args, runner.capacity), runner, grammars)
 
 
-def _serve(channel: Channel[ToTokenizer, ToScheduler], scheduler: Scheduler, runner: Runner) -> None:
+def _serve(
+    channel: Channel[ToTokenizer, ToScheduler], scheduler: Scheduler, runner: Runner, grammars: GrammarClient
+) -> None:
     plan = None
     while True:
-        for message in channel.receive_all(wait=plan is None):
+        if plan is None and grammars.awaited:
+            wait_for_any([channel, grammars.awaited], GRAMMAR_CHECK_SECONDS)
+        for message in channel.receive_all(wait=plan is None and not grammars.awaited):
             _handle(message, scheduler, channel)
+        for guidance in grammars.exchange(scheduler.take_grammar_calls()):
+            scheduler.guide(guidance)
         plan = scheduler.plan()
         for fetch in scheduler.encoder.take_fetches():
             channel.send(fetch)
@@ -66,13 +76,6 @@ def _handle(message: ToScheduler, scheduler: Scheduler, channel: Channel[ToToken
         case messages.Flush():
             scheduler.flush()
             channel.send(messages.Flushed())
-
-
-def _follow_parent(folder: Path) -> None:
-    """Our standard input is a pipe from the parent, which closes however that process ends."""
-    os.read(0, 1)
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from sgl_mm.grammar.messages import Advance, Guidance
 from sgl_mm.ipc.messages import FinishReason, Generate
 from sgl_mm.multimodal.items import CrossRun, MultimodalDataItem, MultimodalInputs, cross_runs
 from sgl_mm.multimodal.positions import joined, positions_between
 from sgl_mm.runner.plan import Chunk, Draw
+from sgl_mm.sampling_params import Token
 from sgl_mm.scheduler.radix_cache import Node
 from sgl_mm.scheduler.slot_pool import no_slots
 
@@ -23,6 +25,9 @@ class Request:
         self.id, self.sampling, self._namespace = message.request_id, message.sampling, message.namespace
         self.adapter, self.attention_maps, self.arrival = message.adapter, message.attention_maps, arrival
         self.cross_items, self.pools = message.media.cross_items, message.pools
+        self.grammar = message.grammar
+        self.allowed: bytes | None = None  # by the grammar, for the next draw
+        self.unscored_forced: list[Token] = []  # forced by it, and reported with that draw
         self.is_long = False  # past the length at which the model rotates every token differently
         self.positions: np.ndarray | None = None
         self.token_ids: list[int] = []
@@ -72,6 +77,10 @@ class Request:
     def num_generated(self) -> int:
         return self.num_known - self.prompt_length
 
+    @property
+    def awaits_guidance(self) -> bool:
+        return self.grammar is not None and self.allowed is None
+
     def append(self, input_ids: list[int], media: MultimodalInputs) -> None:
         """Add input, whose spans count from its own start. All that came before becomes prompt."""
         self.positions = joined(self.positions, self.num_known, media.positions, len(input_ids))
@@ -83,6 +92,20 @@ class Request:
     def add_generated(self, token: int) -> None:
         self.token_ids.append(token)
         self.cache_ids.append(token)
+        self.allowed = None
+
+    def ask_grammar(self) -> Advance:
+        """Forced tokens leave room for a draw after them."""
+        room, stops = self.sampling.max_new_tokens - self.num_generated, self.sampling.stop_token_ids
+        return Advance(self.id, self.grammar, self.token_ids[self.prompt_length :], max(room - 1, 0), stops)
+
+    def follow(self, guidance: Guidance) -> None:
+        """Forced tokens are computed like a prompt's, and scored only if logprobs are wanted."""
+        for token in guidance.forced:
+            self.add_generated(token)
+        self.allowed = guidance.allowed
+        if self.sampling.top_logprobs is None:
+            self.unscored_forced, self.logits_from = [Token(token) for token in guidance.forced], self.num_known - 1
 
     def forget_from(self, length: int) -> None:
         """Drop the known tokens past `length`; what follows them is drawn anew."""
@@ -106,7 +129,7 @@ class Request:
         stop, logits_from, draw = self.num_scheduled, max(start, self.logits_from), None
         if stop == self.num_known and self.num_generated < self.sampling.max_new_tokens:
             needs_history = self.sampling.has_penalties or self.sampling.model_rules
-            draw = Draw(self.num_generated, list(self.token_ids) if needs_history else [])
+            draw = Draw(self.num_generated, list(self.token_ids) if needs_history else [], self.allowed)
         project, self.unprojected, skipped = self.unprojected, (), self.cross_start
         runs = cross_runs(self.cross_items, start, stop) if self.cross_items else ()
         return Chunk(

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
 
+from sgl_mm.grammar.messages import Call, Forget, Guidance
 from sgl_mm.ipc.messages import Failure, Generate, Output
 from sgl_mm.multimodal.items import MultimodalInputs
 from sgl_mm.runner.plan import Capacity, Chunk, ChunkResult, StepPlan, StepResult
@@ -17,6 +18,8 @@ from sgl_mm.server_args import MEGABYTE, ServerArgs
 
 # Slots left free for each running request when another is admitted, so that it is not retracted at once.
 GROWTH_HEADROOM = 8
+# A request that lacks fewer tokens than this is taken for a stream: a grammar forces several at once.
+STREAM_TOKENS = 16
 _by_arrival = attrgetter("arrival")
 
 
@@ -34,6 +37,7 @@ class Scheduler:
         self._requests: dict[int, Request] = {}  # until they hold nothing
         self._in_flight: deque[StepPlan] = deque()
         self._outputs: list[Output] = []
+        self._grammar_calls: list[Call] = []
 
     @property
     def is_idle(self) -> bool:
@@ -49,6 +53,8 @@ class Scheduler:
             self._requests[request.id] = request
             self.waiting.append(request)
             self._follow_length(request)
+            if request.grammar:
+                self._grammar_calls.append(request.ask_grammar())
             return
         self._outputs.append(Output(request.id, failure=Failure(400, reason)))
 
@@ -73,6 +79,21 @@ class Scheduler:
             self.kv.truncate(request, min(request.num_confirmed, request.logits_from))
         self._follow_length(request)
 
+    def take_grammar_calls(self) -> list[Call]:
+        calls, self._grammar_calls = self._grammar_calls, []
+        return calls
+
+    def guide(self, guidance: Guidance) -> None:
+        """Take the answer to a grammar call. Until it comes, its request is in no step."""
+        request = self._requests[guidance.request_id]
+        assert request.grammar
+        if guidance.error:
+            param = request.grammar.param
+            self._fail(request, Failure(400, f"{param} {guidance.error}", param))
+        else:
+            request.follow(guidance)
+            self._follow_length(request)
+
     def flush(self) -> None:
         """Empty the caches of all that no request holds."""
         self.kv.flush()
@@ -83,8 +104,8 @@ class Scheduler:
         chunks: list[Chunk] = []
         if self._make_room():
             budget = self._args.chunked_prefill_size
-            # Streams first: they need one token each, and someone is watching them.
-            for request in sorted(self.running, key=lambda request: request.num_unscheduled > 1):
+            # Streams first: they need few tokens each, and someone is watching them.
+            for request in sorted(self.running, key=lambda request: min(request.num_unscheduled, STREAM_TOKENS)):
                 budget -= self._schedule(request, budget, chunks)
             self._admit(budget, chunks)
         chunks.sort(key=lambda chunk: chunk.adapter or "")  # neighbouring rows read their adapter once
@@ -99,7 +120,7 @@ class Scheduler:
         plan = self._in_flight.popleft()
         for digest, cause in result.failed_items.items():
             for request in [r for r in self.running if any(item.digest == digest for item in r.pinned)]:
-                self._fail(request, f"The encoder failed: {cause}")
+                self._fail(request, Failure(500, f"The encoder failed: {cause}"))
         self.encoder.complete_step(plan.encode, result.failed_items)
         for chunk, outcome in zip(plan.chunks, result.chunks, strict=True):
             request = self._requests[chunk.request_id]
@@ -107,7 +128,7 @@ class Scheduler:
             if request.ended:
                 self._forget_if_settled(request)
             elif outcome.error is not None:
-                self._fail(request, f"The model failed: {outcome.error}")
+                self._fail(request, Failure(500, f"The model failed: {outcome.error}"))
             else:
                 self._confirm(request, chunk, outcome)
 
@@ -150,7 +171,7 @@ class Scheduler:
             return budget == 0 or len(self.running) >= self._args.max_running_requests
 
         for request, cached in [] if is_full() else rank(self.waiting, self.kv):
-            if self.kv.reuse_prefixes and prefix_is_coming(request, cached, self.running):
+            if request.awaits_guidance or (self.kv.reuse_prefixes and prefix_is_coming(request, cached, self.running)):
                 continue
             if request.cross_length - request.first_cross_row(cached) > self.kv.cross_pool.num_free:
                 return
@@ -169,7 +190,7 @@ class Scheduler:
     def _schedule(self, request: Request, budget: int, chunks: list[Chunk]) -> int:
         """Add the request's next tokens to the step, and return how many."""
         start = request.num_scheduled
-        stop = min(request.num_known, start + budget)
+        stop = start if request.awaits_guidance else min(request.num_known, start + budget)
         if stop > start and (request.items or request.unprojected):
             stop = self.encoder.reach(request, stop, is_oldest=request is self.running[0])
         if stop > start:
@@ -185,28 +206,38 @@ class Scheduler:
         if chunk.start < request.prompt_length:  # others may be waiting for it; the reply is shared at its end
             self.kv.share(request)
         self.kv.free_spare(request)
+        reply, cached = [], request.cached_tokens or 0
         if outcome.drawn:
             request.add_generated(outcome.drawn.id)
-        reason = request.finish_reason()
-        if outcome.scored or outcome.drawn or reason:
-            cached = request.cached_tokens or 0
+            reply, request.unscored_forced = [*request.unscored_forced, outcome.drawn], []
+        # Scored tokens past the prompt are those that a grammar forced. Each token of the reply is an output.
+        in_prompt = max(0, request.prompt_length - chunk.logits_from - 1)
+        reply = outcome.scored[in_prompt:] + reply
+        last = reply.pop() if reply else None
+        scored, reason = outcome.scored[:in_prompt], request.finish_reason()
+        for token in reply:
+            self._outputs.append(Output(request.id, cached, scored, token=token))
+            scored = []
+        if scored or last or reason:
             self._outputs.append(
-                Output(
-                    request.id, cached, outcome.scored, outcome.attention_maps, outcome.pooled, outcome.drawn, reason
-                )
+                Output(request.id, cached, scored, outcome.attention_maps, outcome.pooled, last, reason)
             )
         if reason:
             self._end(request)
-        else:
-            self._follow_length(request)
+            return
+        self._follow_length(request)
+        if request.awaits_guidance:
+            self._grammar_calls.append(request.ask_grammar())
 
-    def _fail(self, request: Request, message: str) -> None:
-        self._outputs.append(Output(request.id, failure=Failure(500, message)))
+    def _fail(self, request: Request, failure: Failure) -> None:
+        self._outputs.append(Output(request.id, failure=failure))
         self._end(request)
 
     def _end(self, request: Request) -> None:
         (self.running if request.node else self.waiting).remove(request)
         request.ended = True
+        if request.grammar:
+            self._grammar_calls.append(Forget(request.id))
         self.encoder.release(request)
         self._forget_if_settled(request)
 
@@ -218,6 +249,6 @@ class Scheduler:
 
     def _between_steps(self, request_id: int) -> Request:
         request = self._requests[request_id]
-        if request.steps_in_flight:
-            raise ValueError("the request has a step in flight")
+        if request.steps_in_flight or request.grammar:
+            raise ValueError("the request has a step in flight, or a grammar")
         return request

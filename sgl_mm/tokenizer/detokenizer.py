@@ -42,7 +42,7 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], *, keep_stop: bool) -> None:
         self._stops, self._keep_stop = [stop for stop in stops if stop], keep_stop
         self.held = ""
-        self.stopped = False
+        self.found: str | None = None
 
     def add(self, text: str) -> str:
         if not self._stops:
@@ -51,7 +51,7 @@ class StopStrings:
         # The first to be completed wins, so the result doesn't depend on how tokens cut the text.
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             end, start = min(found)
-            self.held, self.stopped = "", True
+            self.held, self.found = "", text[start:end]
             return text[: end if self._keep_stop else start]
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         cut = next(starts, len(text))

@@ -5,8 +5,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from sgl_mm.ipc.messages import FinishReason, Output
-from sgl_mm.multimodal.binding import Prompt
-from sgl_mm.sampling_params import SamplingParams, Token
+from sgl_mm.sampling_params import Token
 from sgl_mm.tokenizer.detokenizer import Detokenizer, StopStrings
 from sgl_mm.tokenizer.scheduler_client import Job, SchedulerClient
 from sgl_mm.tokenizer.vocabulary import Vocabulary
@@ -32,23 +31,28 @@ class Delta:
 class Choice:
     """One reply so far."""
 
-    def __init__(
-        self, index: int, prompt: Prompt, sampling: SamplingParams, options: TextOptions, vocabulary: Vocabulary
-    ) -> None:
-        self.index, self.prompt, self.sampling = index, prompt, sampling
+    def __init__(self, index: int, job: Job, options: TextOptions, vocabulary: Vocabulary) -> None:
+        self.index, self.job, self.prompt, self.sampling = index, job, job.prompt, job.sampling
         self.text = ""
         self.tokens: list[Token] = []
         self.scored_prompt: list[Token] = []
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self._keep_stop = options.keep_stop
-        self._detokenizer = Detokenizer(vocabulary, prompt.input_ids, skip_special_tokens=options.skip_special_tokens)
+        self._detokenizer = Detokenizer(
+            vocabulary, job.prompt.input_ids, skip_special_tokens=options.skip_special_tokens
+        )
         self._stop_strings = StopStrings(options.stop, keep_stop=options.keep_stop)
+
+    @property
+    def stop_string(self) -> str | None:
+        """That ended it."""
+        return self._stop_strings.found
 
     def add(self, output: Output) -> Delta | None:
         """None while only the prompt is being scored."""
         self.scored_prompt += output.scored
-        self.cached_tokens, self.finish_reason = output.cached_tokens, output.finish_reason
+        self.cached_tokens, self.finish_reason = max(self.cached_tokens, output.cached_tokens), output.finish_reason
         if not (output.token or output.finish_reason):
             return None
         text, tokens, is_first = "", [output.token] if output.token else [], not self.tokens
@@ -57,7 +61,7 @@ class Choice:
             text = self._detokenizer.add(output.token.id)
             if len(self.tokens) >= self.sampling.min_new_tokens:
                 text = self._stop_strings.add(text)
-        if self._stop_strings.stopped:
+        if self.stop_string is not None:
             self.finish_reason = "stop"
         elif self.finish_reason:
             text += self._stop_strings.held
@@ -68,11 +72,9 @@ class Choice:
         return Delta(self, self.text, self.tokens, is_first=True)
 
 
-async def generate(
-    client: SchedulerClient, choices: Sequence[Choice], *, score_prompt: bool
-) -> AsyncGenerator[Delta, None]:
+async def generate(client: SchedulerClient, choices: Sequence[Choice]) -> AsyncGenerator[Delta, None]:
     """Closing the iterator aborts what has not finished."""
-    batch = client.run([Job(choice.prompt, choice.sampling, 1 if score_prompt else None) for choice in choices])
+    batch = client.run([choice.job for choice in choices])
     async with aclosing(batch.outputs()) as outputs:
         async for index, output in outputs:
             if delta := choices[index].add(output):

@@ -16,6 +16,7 @@ from sgl_mm.speech.transcript import Segment
 from sgl_mm.tokenizer.chat_template import load_templates
 from sgl_mm.tokenizer.media_loader import MediaLoader
 from sgl_mm.tokenizer.media_settings import SettingsResolver
+from sgl_mm.tokenizer.named_requests import NamedRequests
 from sgl_mm.tokenizer.prompt import PromptBuilder
 from sgl_mm.tokenizer.scheduler_client import SchedulerClient
 from sgl_mm.tokenizer.scheduler_process import SchedulerProcess
@@ -28,7 +29,7 @@ class TokenizerManager:
     def __init__(self, args: ServerArgs, checkpoint: Checkpoint, scheduler: SchedulerProcess) -> None:
         """Reads the tokenizer while the scheduler loads the model, then waits for it."""
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would fight the model's
-        self.args = args
+        self.args, self.checkpoint = args, checkpoint
         self.model_name = args.served_model_name or args.model_path
         family = family_of(checkpoint)
         self.processor: Processor = family.processor_class()(checkpoint)
@@ -48,6 +49,7 @@ class TokenizerManager:
         self.media = MediaLoader(args, processor, settings, self.capacity)
         self.transcripts: PinnedLRU[list[Segment]] = PinnedLRU(TRANSCRIPT_CACHE_BYTES)
         self.client = SchedulerClient(scheduler.channel)
+        self.named_requests = NamedRequests()
         self._open_choices = 0
 
     @contextmanager
@@ -67,6 +69,7 @@ class TokenizerManager:
     async def flush_caches(self) -> None:
         await self.client.flush()
         self.media.cache.flush()
+        self.media.reader.store.flush()
         self.transcripts.flush()
 
     def _read_eos_ids(self, checkpoint: Checkpoint) -> frozenset[int]:

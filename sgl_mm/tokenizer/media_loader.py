@@ -23,6 +23,7 @@ from sgl_mm.tokenizer.preprocessing import Preprocessor
 T = TypeVar("T")
 READS_AT_ONCE = 8  # per request
 MAX_WORKERS = 8
+MAX_BATCH_MB = 2048  # of preprocessed media
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class MediaLoader:
     def __init__(self, args: ServerArgs, processor: Processor, resolver: SettingsResolver, capacity: Capacity) -> None:
         self._args, self._processor = args, processor
         self._resolver, self._preprocessor = resolver, Preprocessor(args, processor, capacity)
-        self._reader = MediaReader(args)
+        self.reader = MediaReader(args)
         self.cache: PinnedLRU[ProcessedMedium] = PinnedLRU(args.preprocess_cache_mb * MEGABYTE)
         workers = max(2, min(cpu_quota(), MAX_WORKERS))
         self._workers = ThreadPoolExecutor(workers, "preprocess")
@@ -51,20 +52,22 @@ class MediaLoader:
 
     @asynccontextmanager
     async def hold(
-        self, parts: Sequence[MediaPart], overrides: Mapping[str, Any], salt: str | None
+        self, prompts: Sequence[Sequence[MediaPart]], overrides: Mapping[str, Any], salt: str | None
     ) -> AsyncIterator[list[ProcessedMedium]]:
-        """The parts' features, pinned in the cache until the block ends."""
+        """The features of each prompt's parts, end to end, pinned in the cache until the block ends."""
         pinned: list[bytes] = []
         try:
-            yield await self._pin_all(await self._read_all(parts, overrides, salt), pinned)
+            yield await self._pin_all(await self._read_all(prompts, overrides, salt), pinned)
         finally:
             for key in pinned:
                 self.cache.unpin(key)
             self._unpinned.set()
 
     async def _read_all(
-        self, parts: Sequence[MediaPart], overrides: Mapping[str, Any], salt: str | None
-    ) -> list[_File]:
+        self, prompts: Sequence[Sequence[MediaPart]], overrides: Mapping[str, Any], salt: str | None
+    ) -> list[list[_File]]:
+        """A part that several prompts share is read once."""
+        parts = list(dict.fromkeys(part for own in prompts for part in own))
         if len(parts) > (limit := self._args.max_media_per_request):
             raise RequestError(f"The request has {len(parts)} media, and --max-media-per-request is {limit}.")
         allowance, turns = ByteAllowance(self._args.max_media_mb), asyncio.Semaphore(READS_AT_ONCE)
@@ -73,7 +76,7 @@ class MediaLoader:
             async with turns:
                 with _blaming(part):
                     return await (
-                        self._reader.read_inline(source) if part.inline else self._reader.read(source, allowance)
+                        self.reader.read_inline(source) if part.inline else self.reader.read(source, allowance)
                     )
 
         async def read(part: MediaPart) -> _File:
@@ -83,7 +86,8 @@ class MediaLoader:
             key = await asyncio.to_thread(lambda: digest(kind, [digest(content=file) for file in data]))
             return _File(part, data, settings, key)
 
-        return await _all_of(map(read, parts))
+        files = dict(zip(parts, await _all_of(map(read, parts)), strict=True))
+        return [[files[part] for part in own] for own in prompts]
 
     def _settings(self, part: MediaPart, overrides: Mapping[str, Any]) -> MediaSettings:
         if part.modality not in self._processor.placeholders:
@@ -93,16 +97,23 @@ class MediaLoader:
             raise RequestError(message, param=part.param)
         return self._resolver.resolve(part, overrides)
 
-    async def _pin_all(self, files: list[_File], pinned: list[bytes]) -> list[ProcessedMedium]:
-        media, tokens = [], 0
-        adds_nothing = all(file.key in self.cache or file.key in self._in_progress for file in files)
+    async def _pin_all(self, prompts: list[list[_File]], pinned: list[bytes]) -> list[ProcessedMedium]:
+        media, sizes = [], dict[bytes, int]()
+        adds_nothing = all(file.key in self.cache or file.key in self._in_progress for own in prompts for file in own)
         async with nullcontext() if adds_nothing else self._admission():
-            for file in files:
-                with _blaming(file.part):
-                    media.append(await self._pin(file))
-                pinned.append(file.key)
-                tokens += media[-1].num_tokens
-                self._preprocessor.check_tokens(tokens, f"the media up to {file.part.param}")
+            for index, files in enumerate(prompts):
+                # One prompt's media are bounded by the context, and a batch's by this.
+                if sum(sizes.values()) > MAX_BATCH_MB * MEGABYTE:
+                    raise RequestError(
+                        f"The media of the first {index} prompts take over {MAX_BATCH_MB} MB: split the batch."
+                    )
+                tokens = 0
+                for file in files:
+                    with _blaming(file.part):
+                        media.append(await self._pin(file))
+                    pinned.append(file.key)
+                    tokens, sizes[file.key] = tokens + media[-1].num_tokens, media[-1].nbytes
+                    self._preprocessor.check_tokens(tokens, f"the media up to {file.part.param}")
         return media
 
     @asynccontextmanager
@@ -149,6 +160,8 @@ def _blaming(part: MediaPart) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        if error.code:  # the file is sound
+        if error.code == "context_length_exceeded":  # the file is sound
             raise
-        raise RequestError(f"{part.param}: {error.message}.", param=part.param, code="invalid_media") from None
+        raise RequestError(
+            f"{part.param}: {error.message}.", param=part.param, code=error.code or "invalid_media"
+        ) from None

@@ -7,7 +7,7 @@ from typing import Any
 from sgl_mm.multimodal.items import Modality
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MediaPart:
     modality: Modality
     sources: Sequence[str]  # one, unless they are frames

@@ -10,6 +10,7 @@ from sgl_mm.multimodal.items import Modality
 from sgl_mm.multimodal.processor import ProcessedMedium, Processor
 from sgl_mm.runner.plan import Capacity
 from sgl_mm.tokenizer.chat_template import ChatTemplate, Conversation
+from sgl_mm.tokenizer.raw_prompt import RawMedia, RawPlacer, count_mismatch
 from sgl_mm.tokenizer.vocabulary import Vocabulary
 
 
@@ -27,12 +28,16 @@ class PromptBuilder:
         self._processor, self._placeholders = processor, processor.placeholders
         self._placeholder = re.compile("|".join(map(re.escape, self._placeholders.values())) or "(?!)")
         self._fill_ids = {vocabulary.tokenizer.token_to_id(token) for token in processor.fill_tokens.values()}
+        self._raw = RawPlacer(vocabulary, processor)
         # Tokenizing takes a hundred times a text's size in memory, so refuse early what can't fit.
         self._max_characters = capacity.context_length * vocabulary.longest_token
 
     def check_takes_prompts(self) -> None:
         if not self._processor.takes_prompts:
             raise RequestError("This model only transcribes: use /v1/audio/transcriptions or /v1/audio/translations.")
+
+    def has_placeholder(self, ids: list[int]) -> bool:
+        return not self._fill_ids.isdisjoint(ids)
 
     def with_cross_attention(self, ids: list[int], medium: ProcessedMedium, salt: str | None) -> Prompt:
         """Every token sees the medium, which is one piece."""
@@ -48,24 +53,36 @@ class PromptBuilder:
         text = self._insert_markup(template.render(conversation), media)
         return self._bind(template.control_tokens.encode(text), media, salt)
 
-    def from_raw(self, given: str | list[int], salt: str | None, *, add_special_tokens: bool = True) -> Prompt:
-        if isinstance(given, str):
-            given = self._vocabulary.encode(self._insert_markup(given, []), add_special_tokens=add_special_tokens)
-        return self._bind(given, [], salt)
+    def from_raw(
+        self,
+        given: str | list[int],
+        salt: str | None,
+        media: RawMedia | None = None,
+        *,
+        add_special_tokens: bool = True,
+    ) -> Prompt:
+        if isinstance(given, list):
+            return self._bind(*self._raw.in_ids(given, media or {}), salt)
+        self._check_length(given)
+        text, ordered = self._raw.in_text(given, media or {})
+        return self._bind(self._vocabulary.encode(text, add_special_tokens=add_special_tokens), ordered, salt)
 
-    def _insert_markup(self, text: str, media: Sequence[ProcessedMedium]) -> str:
+    def _check_length(self, text: str) -> None:
         if len(text) > self._max_characters:
             raise context_length_error(self._capacity.context_length, f"the prompt has {len(text)} characters")
+
+    def _insert_markup(self, text: str, media: Sequence[ProcessedMedium]) -> str:
+        self._check_length(text)
         found = self._placeholder.findall(text)
         if found != [self._placeholders[medium.modality] for medium in media]:
-            raise _count_mismatch(len(found), len(media))
+            raise count_mismatch(len(found), len(media))
         markups = (medium.markup for medium in media)
         return self._placeholder.sub(lambda _: next(markups), text)
 
     def _bind(self, ids: list[int], media: Sequence[ProcessedMedium], salt: str | None) -> Prompt:
         fills = [position for position, token in enumerate(ids) if token in self._fill_ids]
         if len(fills) != (wanted := sum(len(medium.pieces) for medium in media)):
-            raise _count_mismatch(len(fills), wanted)
+            raise count_mismatch(len(fills), wanted)
         if not ids:
             raise RequestError("The prompt is empty.", param="prompt")
         size = self._capacity.vocab_size
@@ -73,7 +90,3 @@ class PromptBuilder:
             raise RequestError(f"The token id {unknown[0]} is outside the vocabulary of {size}.", param="prompt")
         binder = Binder(salt, self._processor.adapter({medium.modality for medium in media}))
         return (binder.across if self._processor.cross_attends else binder.in_line)(ids, fills, media)
-
-
-def _count_mismatch(placeholders: int, media: int) -> RequestError:
-    return RequestError(f"The prompt has {placeholders} media placeholders, and the request has {media} media.")

@@ -3,13 +3,13 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-
-import numpy as np
+from functools import partial
 
 from sgl_mm.errors import RequestError
+from sgl_mm.grammar.messages import Grammar
 from sgl_mm.ipc import messages
 from sgl_mm.ipc.channel import Channel
 from sgl_mm.ipc.messages import Output, ToScheduler, ToTokenizer
@@ -26,12 +26,15 @@ class Job:
     score_from: int | None = None
     attention_maps: bool = False
     pools: bool = False
+    grammar: Grammar | None = None
+    aborted: asyncio.Future[None] | None = None  # ends the job, with the reason "abort"
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Open:
     outputs: asyncio.Queue[Output]
-    features: Mapping[bytes, np.ndarray]
+    prompt: Prompt
+    generated: int = 0
 
 
 class SchedulerClient:
@@ -72,6 +75,14 @@ class SchedulerClient:
         if self._closed_because:
             raise RequestError(self._closed_because, status=503)
 
+    def load(self) -> dict[str, int]:
+        """In SGLang's terms. A sequence counts as waiting until its first token."""
+        return {
+            "num_reqs": len(self._open),
+            "num_waiting_reqs": sum(not request.generated for request in self._open.values()),
+            "num_tokens": sum(len(request.prompt.input_ids) + request.generated for request in self._open.values()),
+        }
+
     def run(self, jobs: Sequence[Job]) -> "Batch":
         return Batch(self, jobs)
 
@@ -88,9 +99,10 @@ class SchedulerClient:
                 prompt.adapter,
                 job.attention_maps,
                 job.pools,
+                job.grammar,
             )
         )
-        self._open[request_id] = _Open(outputs, prompt.features)
+        self._open[request_id] = _Open(outputs, prompt)
         return request_id
 
     def abort(self, request_id: int) -> None:
@@ -111,7 +123,7 @@ class SchedulerClient:
                     for output in outputs:
                         self._deliver(output)
                 case messages.FetchFeatures(request_id, digests) if request_id in self._open:
-                    features = self._open[request_id].features
+                    features = self._open[request_id].prompt.features
                     self._channel.send(messages.Features({digest: features[digest] for digest in digests}))
                 case messages.Flushed():
                     self._flushes.popleft().set()
@@ -119,6 +131,7 @@ class SchedulerClient:
     def _deliver(self, output: Output) -> None:
         if request := self._open.get(output.request_id):
             request.outputs.put_nowait(output)
+            request.generated += output.token is not None
             if output.finish_reason or output.failure:
                 del self._open[output.request_id]
 
@@ -138,12 +151,16 @@ class Batch:
             for index, job in enumerate(self._jobs):
                 self._ids.append(self._client.submit(job, queue))
                 self._unfinished[self._ids[index]] = index
+                if job.aborted:
+                    job.aborted.add_done_callback(
+                        partial(_end_with, queue, Output(self._ids[index], finish_reason="abort"))
+                    )
             while self._unfinished:
                 output = await queue.get()
                 if (owner := self._unfinished.get(output.request_id)) is None:  # it ran on after `stop`
                     continue
-                if output.failure:
-                    raise RequestError(output.failure.message, status=output.failure.status)
+                if failure := output.failure:
+                    raise RequestError(failure.message, status=failure.status, param=failure.param)
                 if output.finish_reason:
                     self.stop(owner)
                 yield owner, output
@@ -154,3 +171,7 @@ class Batch:
     def stop(self, index: int) -> None:
         self._unfinished.pop(self._ids[index], None)
         self._client.abort(self._ids[index])
+
+
+def _end_with(queue: asyncio.Queue[Output], output: Output, _: object) -> None:
+    queue.put_nowait(output)

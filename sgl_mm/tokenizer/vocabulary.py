@@ -39,6 +39,10 @@ class Vocabulary:
         self.named_tokens = {name: t for name, t in named.items() if name.endswith("_token") and isinstance(t, str)}
 
     @cached_property
+    def size(self) -> int:
+        return self.tokenizer.get_vocab_size()
+
+    @cached_property
     def longest_token(self) -> int:
         return max(map(len, self.tokenizer.get_vocab()))
 

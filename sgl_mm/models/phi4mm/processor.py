@@ -33,6 +33,7 @@ class Phi4MMProcessor(Processor):
         self._vision = checkpoint.config(config.Phi4MMConfig).vision_config
         self.placeholders = self.fill_tokens = {Modality.IMAGE: IMAGE, Modality.AUDIO: AUDIO}
         self.settings = {Modality.IMAGE: ImageSettings(checkpoint.image_config(config.PreprocessorConfig).dynamic_hd)}
+        self.raw_placeholders = {kind: rf"<\|{kind.value}_\d+\|>" for kind in self.placeholders}
         self.part_separator = ""
 
     def adapter(self, modalities: Collection[Modality]) -> str | None:

@@ -45,7 +45,8 @@ class Qwen25VLProcessor(Processor):
         self._vision, image = read_config(checkpoint).vision_config, checkpoint.image_config(ImageConfig)
         self._resample = image.resample
         self.placeholders = self.fill_tokens = {Modality.IMAGE: IMAGE, Modality.VIDEO: VIDEO}
-        self.markup_tokens, self.part_separator = ("<|vision_start|>", "<|vision_end|>"), ""
+        self.markup_tokens = self.brackets = ("<|vision_start|>", "<|vision_end|>")
+        self.part_separator = ""
         pixels = PixelSettings(
             image.min_pixels or image.size.shortest_edge, image.max_pixels or image.size.longest_edge
         )

@@ -1,0 +1,45 @@
+"""What SGLang's clients and its router ask about a server."""
+
+from contextlib import aclosing
+from dataclasses import asdict
+
+from fastapi import Response
+
+from sgl_mm import __version__
+from sgl_mm.api.replies import Frames, Json
+from sgl_mm.multimodal.items import Modality
+from sgl_mm.sampling_params import SamplingParams
+from sgl_mm.tokenizer.manager import TokenizerManager
+from sgl_mm.tokenizer.scheduler_client import Job
+
+
+def model_info(manager: TokenizerManager) -> Json:
+    config = manager.checkpoint.json("config.json")
+    return {
+        "model_path": manager.args.model_path,
+        "tokenizer_path": manager.args.model_path,
+        "is_generation": True,
+        "model_type": config.get("model_type"),
+        "architectures": config.get("architectures"),
+        **{f"has_{kind.value}_understanding": kind in manager.processor.placeholders for kind in Modality},
+    }
+
+
+def server_info(manager: TokenizerManager) -> Json:
+    return {
+        **{name: value for name, value in asdict(manager.args).items() if name != "api_key"},
+        "served_model_name": manager.model_name,
+        "context_length": manager.capacity.context_length,
+        "max_total_num_tokens": manager.capacity.kv_slots,
+        "version": __version__,
+    }
+
+
+async def one_token(manager: TokenizerManager) -> Frames:
+    """Shows that the model runs. One that only transcribes needs a recording for that, so it is not tried."""
+    if manager.processor.takes_prompts:
+        prompt = manager.prompts.from_raw(manager.vocabulary.encode(".")[:1], None)
+        async with aclosing(manager.client.run([Job(prompt, SamplingParams(1))]).outputs()) as outputs:
+            async for _ in outputs:
+                pass
+    yield Response()

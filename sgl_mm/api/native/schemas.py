@@ -1,0 +1,85 @@
+"""The bodies of SGLang's native routes."""
+
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, StrictInt, model_validator
+
+from sgl_mm.api.schemas import MAX_TOP_LOGPROBS, ChatOptions, GenerationRequest, Link, Message, Schema
+
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+StartPosition = Annotated[int, Field(ge=-1, lt=2**31)]
+LogprobIds = Annotated[list[StrictInt], Field(max_length=256)]
+Messages = Annotated[list[Message], Field(min_length=1)]
+
+
+class NativeSampling(GenerationRequest):
+    unsupported = {name: values for name, values in GenerationRequest.unsupported.items() if name != "max_new_tokens"}
+
+    max_tokens: int | None = Field(default=None, ge=0, alias="max_new_tokens")
+    min_tokens: int = Field(default=0, ge=0, alias="min_new_tokens")
+    sampling_seed: int | None = None
+
+    model_config = ConfigDict(validate_by_name=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_lists(cls, fields: Any) -> Any:
+        return {name: value for name, value in fields.items() if value != []} if isinstance(fields, dict) else fields
+
+    @model_validator(mode="after")
+    def _one_seed(self) -> "NativeSampling":
+        self.seed = self.seed if self.sampling_seed is None else self.sampling_seed
+        return self
+
+
+class FrameList(Schema):
+    model_config = ConfigDict(extra="allow")  # settings of this video
+
+    frames: list[str] = Field(min_length=1)
+
+
+Item = str | FrameList | Link
+MediaField = Item | list[Item | list[Item] | None] | None
+
+
+class GenerateRequest(ChatOptions):
+    """In a batch, a field that is a list has an entry for each prompt."""
+
+    unsupported = {
+        **dict.fromkeys(("custom_logit_processor", "input_embeds", "lora_path", "session_params"), ()),
+        "return_hidden_states": (False,),
+    }
+
+    text: str | list[str] | None = None
+    input_ids: list[StrictInt] | list[list[StrictInt]] | None = None
+    messages: Messages | list[Messages] | None = None
+    image_data: MediaField = None
+    video_data: MediaField = None
+    audio_data: MediaField = None
+    sampling_params: NativeSampling | list[NativeSampling] = NativeSampling()
+    rid: str | list[str] | None = None
+    stream: bool = False
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: StartPosition | list[StartPosition] | None = None
+    top_logprobs_num: TopLogprobs | list[TopLogprobs] = 0
+    token_ids_logprob: LogprobIds | list[LogprobIds | None] = []
+    return_text_in_logprobs: bool = False
+    return_token_ids: bool = False
+    cache_salt: str | None = None
+
+
+class AbortRequest(Schema):
+    rid: str = ""
+    abort_all: bool = False
+
+
+class TokenizeRequest(ChatOptions):
+    prompt: str | list[str] | None = None
+    messages: list[Message] = []
+    add_special_tokens: bool = True
+    cache_salt: str | None = None
+
+
+class DetokenizeRequest(Schema):
+    tokens: list[StrictInt] | list[list[StrictInt]]
+    skip_special_tokens: bool = True

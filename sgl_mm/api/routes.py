@@ -1,0 +1,34 @@
+"""The routes that take a JSON body. The server and the offline engine both go through this table."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from sgl_mm.api.chat import chat_completion
+from sgl_mm.api.completions import completion
+from sgl_mm.api.embeddings import embeddings
+from sgl_mm.api.native.generate import abort_request, generate_route
+from sgl_mm.api.native.schemas import AbortRequest, DetokenizeRequest, GenerateRequest, TokenizeRequest
+from sgl_mm.api.native.tokens import detokenize, tokenize
+from sgl_mm.api.replies import Frames
+from sgl_mm.api.schemas import ChatRequest, CompletionRequest, EmbeddingRequest, Schema, parse
+from sgl_mm.tokenizer.manager import TokenizerManager
+
+JSON_ROUTES: dict[str, tuple[type[Schema], Callable[[TokenizerManager, Any], Frames]]] = {
+    "/v1/chat/completions": (ChatRequest, chat_completion),
+    "/v1/completions": (CompletionRequest, completion),
+    "/v1/embeddings": (EmbeddingRequest, embeddings),
+    "/generate": (GenerateRequest, generate_route),
+    "/abort_request": (AbortRequest, abort_request),
+    "/tokenize": (TokenizeRequest, tokenize),
+    "/v1/tokenize": (TokenizeRequest, tokenize),
+    "/detokenize": (DetokenizeRequest, detokenize),
+    "/v1/detokenize": (DetokenizeRequest, detokenize),
+}
+
+
+async def open_route(manager: TokenizerManager, path: str, data: bytes) -> tuple[Frames, bool]:
+    """The reply's frames, and whether they are a stream."""
+    schema, respond = JSON_ROUTES[path]
+    body = await asyncio.to_thread(parse, schema, data)
+    return respond(manager, body), getattr(body, "stream", False)

@@ -1,0 +1,70 @@
+"""Narrows a JSON schema to what a model should write, and what validators take. It never widens one."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+Schema = dict[str, Any]
+_HOLD_ONE = ("items", "additionalItems", "additionalProperties")
+_HOLD_A_LIST = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_HOLD_A_MAP = ("properties", "patternProperties", "$defs", "definitions")
+
+_DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_LEAP_YEAR = r"[1-9][0-9](0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00"
+_DATE = rf"([1-9][0-9]{{3}}-({_DAY})|({_LEAP_YEAR})-02-29)"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,6})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])"
+# llguidance's own allow leap seconds, the year 0, and 29 February in any year.
+_STRICT_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}
+_KNOWN_FORMATS = (*_STRICT_FORMATS, "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"  # and then the digits, with another look-ahead if they are counted
+
+
+def narrowed(schema: Any) -> Any:
+    """Changes it in place."""
+    nodes = list(_nodes(schema))
+    # Where two schemas describe one object, each would forbid the other's keys.
+    is_merged = any(
+        "allOf" in node or ("properties" in node and node.keys() & {"anyOf", "oneOf", "$ref"}) for node in nodes
+    )
+    for node in nodes:
+        if not is_merged and _lists_all_keys(node):
+            node.setdefault("additionalProperties", False)
+        if isinstance(pattern := node.get("pattern"), str) and pattern.startswith(_PYDANTIC_DECIMAL):
+            node["pattern"] = _decimal(pattern.removeprefix(_PYDANTIC_DECIMAL))
+        if node.get("format") not in _KNOWN_FORMATS:
+            node.pop("format", None)  # only an annotation
+        elif node["format"] in _STRICT_FORMATS:
+            node.setdefault("pattern", f"^{_STRICT_FORMATS[node['format']]}$")
+    return schema
+
+
+def _nodes(schema: Any) -> Iterator[Schema]:
+    stack = [schema]
+    while stack:
+        if isinstance(node := stack.pop(), dict):
+            yield node
+            stack += (node.get(key) for key in _HOLD_ONE)
+            stack += (child for key in _HOLD_A_LIST if isinstance(node.get(key), list) for child in node[key])
+            stack += (child for key in _HOLD_A_MAP if isinstance(node.get(key), dict) for child in node[key].values())
+
+
+def _lists_all_keys(node: Schema) -> bool:
+    properties, required = node.get("properties"), node.get("required", [])
+    if not (properties and isinstance(properties, dict) and isinstance(required, list)):
+        return False
+    return "minProperties" not in node and all(isinstance(key, str) and key in properties for key in required)
+
+
+def _decimal(digits: str) -> str:
+    """The same limits on the digits before and after the point, without a look-ahead."""
+    whole, places = (re.search(pattern, digits) for pattern in (r"^\(\?:\\d\{0,(\d+)\}", r"\\\.\??\\d\{0,(\d+)\}"))
+    if whole and not places:  # a limit on both together
+        total = int(whole[1])
+        forms = [_number(before, total - max(before, 1)) for before in range(total + 1)]
+        return f"^-?({'|'.join(forms)})$"
+    return f"^-?{_number(int(whole[1]) if whole else 28, int(places[1]) if places else 28)}$"
+
+
+def _number(before: int, after: int) -> str:
+    whole = f"(0|[1-9][0-9]{{0,{before - 1}}})" if before else "0"
+    return whole + (rf"(\.[0-9]{{1,{after}}})?" if after > 0 else "")

@@ -1,0 +1,61 @@
+"""Compiles grammars with llguidance, and follows replies through them."""
+
+import json
+from functools import cache, lru_cache
+from itertools import takewhile
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from tokenizers import Tokenizer
+
+from sgl_mm.grammar.json_schema import narrowed
+from sgl_mm.grammar.messages import Advance, Grammar, Guidance
+
+CACHED_GRAMMARS = 64
+LONGEST_ERROR = 400
+
+
+class Compiler:
+    def __init__(self, tokenizer_file: Path, vocab_size: int) -> None:
+        self._tokenizer_json = tokenizer_file.read_text(encoding="utf-8")
+        self._vocab_size = max(vocab_size, Tokenizer.from_str(self._tokenizer_json).get_vocab_size())
+        self._tokenizer = cache(self._new_tokenizer)
+        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def matcher(self, grammar: Grammar) -> LLMatcher:
+        """At the grammar's start. Raises ValueError."""
+        return self._compiled(grammar).deep_copy()
+
+    def _new_tokenizer(self, end_ids: tuple[int, ...]) -> LLTokenizer:
+        return LLTokenizer(self._tokenizer_json, self._vocab_size, list(end_ids))
+
+    def _compile(self, grammar: Grammar) -> LLMatcher:
+        if grammar.kind == "json_schema":
+            # With one way to space it, a reply can't be endless whitespace, and more of it is forced.
+            definition = LLMatcher.grammar_from_json_schema(
+                json.dumps(narrowed(json.loads(grammar.text))),
+                defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+            )
+        else:
+            definition = grammar_from(grammar.kind, grammar.text)
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer(grammar.end_ids), definition, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return matcher
+
+
+def advance(matcher: LLMatcher, call: Advance) -> Guidance:
+    matcher.consume_tokens(call.tokens)
+    allowed = matcher.compute_bitmask()  # first, since this one lets go of the GIL while it finds what is forced
+    forced = list(takewhile(lambda token: token not in call.stop_ids, matcher.compute_ff_tokens()[: call.max_forced]))
+    if forced:
+        matcher.consume_tokens(forced)
+        allowed = matcher.compute_bitmask()
+    if matcher.is_error():
+        return refusal(call.request_id, "could not be followed", matcher.get_error())
+    return Guidance(call.request_id, forced, allowed)
+
+
+def refusal(request_id: int, problem: str, cause: object) -> Guidance:
+    return Guidance(request_id, error=f"{problem}: {str(cause).strip()[:LONGEST_ERROR]}")

@@ -1,0 +1,59 @@
+"""The grammar process's main loop. Its arguments are two sockets, the tokenizer's file and the vocabulary's size."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from llguidance import LLMatcher
+
+from sgl_mm.grammar.matching import Compiler, advance, refusal
+from sgl_mm.grammar.messages import Advance, Call, Forget, Guidance
+from sgl_mm.ipc.channel import Channel
+from sgl_mm.ipc.parent import follow_parent
+
+STACK_BYTES = 512 << 20  # llguidance recurses along chains of rules; only the pages that it touches are backed
+
+
+class GrammarServer:
+    """Compiles in a second thread, so that replies under other grammars go on meanwhile."""
+
+    def __init__(self, channel: Channel[Guidance, Call], compiler: Compiler) -> None:
+        self._channel, self._compiler = channel, compiler
+        self._matchers: dict[int, LLMatcher] = {}
+        self._compiling, self._sending = ThreadPoolExecutor(1), threading.Lock()
+
+    def run(self) -> None:
+        while True:
+            for call in self._channel.receive_all(wait=True):
+                if isinstance(call, Forget):
+                    del self._matchers[call.request_id]
+                elif call.grammar:
+                    self._compiling.submit(self._start, call)
+                else:
+                    self._send(advance(self._matchers[call.request_id], call))
+
+    def _start(self, call: Advance) -> None:
+        assert call.grammar
+        try:
+            matcher = self._compiler.matcher(call.grammar)
+        except Exception as error:  # also from the translation of a schema or a grammar of the wrong form
+            return self._send(refusal(call.request_id, "can't be compiled", error))
+        if not (guidance := advance(matcher, call)).error:
+            self._matchers[call.request_id] = matcher
+        return self._send(guidance)
+
+    def _send(self, guidance: Guidance) -> None:
+        with self._sending:
+            self._channel.send(guidance)
+
+
+def main(inbox: str, outbox: str, tokenizer_file: str, vocab_size: str) -> None:
+    follow_parent()
+    threading.stack_size(STACK_BYTES)
+    server = GrammarServer(Channel(Path(inbox), Path(outbox), Call), Compiler(Path(tokenizer_file), int(vocab_size)))
+    ThreadPoolExecutor(1).submit(server.run).result()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

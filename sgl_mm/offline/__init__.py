@@ -1,0 +1,1 @@
+"""Use without a server: the engine, and batches from files."""

@@ -1,0 +1,106 @@
+"""Runs the tokenizer process's event loop in a thread, so that it is there for scripts and notebooks alike."""
+
+import asyncio
+import io
+import threading
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+import uvloop
+from PIL import Image
+
+from sgl_mm.api.routes import JSON_ROUTES, open_route
+from sgl_mm.checkpoint import Checkpoint
+from sgl_mm.errors import RequestError
+from sgl_mm.models.registry import family_of
+from sgl_mm.server_args import ServerArgs
+from sgl_mm.tokenizer.manager import TokenizerManager
+from sgl_mm.tokenizer.scheduler_process import SchedulerProcess
+
+T = TypeVar("T")
+END = object()  # follows a call's last frame
+SHUT_DOWN = "The engine has been shut down."
+
+
+class Runtime:
+    def __init__(self, args: ServerArgs) -> None:
+        self._scheduler = SchedulerProcess()
+        try:
+            checkpoint = Checkpoint.open(args.model_path)
+            family_of(checkpoint)
+            self._scheduler.load(checkpoint, args)
+            self.manager = TokenizerManager(args, checkpoint, self._scheduler)
+        except BaseException:
+            self._scheduler.close()
+            raise
+        self._loop, self._stopping = uvloop.new_event_loop(), asyncio.Event()
+        self._is_open, self._submitting = True, threading.RLock()
+        self._thread = threading.Thread(target=self._run, name="sgl_mm", daemon=True)
+        self._thread.start()
+        threading.Thread(target=self._watch_scheduler, daemon=True).start()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        with self._submitting:
+            if not self._is_open:
+                work.close()
+                raise RequestError(SHUT_DOWN, status=503)
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def start(self, path: str, body: Mapping[str, Any], deliver: Callable[[Any], None]) -> Future[None]:
+        """`deliver` gets each frame and then END, in another thread. Cancelling the future aborts the request."""
+        call = self.submit(self._respond(path, body, deliver))
+        call.add_done_callback(lambda _: deliver(END))
+        return call
+
+    def close(self) -> None:
+        with self._submitting:
+            self._is_open = False
+            self._loop.call_soon_threadsafe(self._stopping.set)
+        if threading.current_thread() is not self._thread:  # the garbage collector may call this anywhere
+            self._thread.join()
+
+    async def _respond(self, path: str, body: Mapping[str, Any], deliver: Callable[[Any], None]) -> None:
+        if path not in JSON_ROUTES:
+            raise RequestError(f"{path} is not one of: {', '.join(JSON_ROUTES)}.", status=404)
+        async with self.manager.client.while_open():
+            data = await asyncio.to_thread(msgspec.json.encode, body, enc_hook=_as_json)
+            frames, _ = await open_route(self.manager, path, data)
+            async with aclosing(frames):
+                async for frame in frames:
+                    deliver(msgspec.to_builtins(frame))  # a copy, which the caller may change
+
+    def _run(self) -> None:
+        self._loop.run_until_complete(self._serve())
+        self._loop.close()
+        self._scheduler.close()
+
+    async def _serve(self) -> None:
+        self.manager.client.start()
+        await self._stopping.wait()
+        self.manager.client.close(SHUT_DOWN)
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+    def _watch_scheduler(self) -> None:
+        code = self._scheduler.wait_for_exit()
+        with suppress(RuntimeError):  # the loop has closed: we ended it ourselves
+            self._loop.call_soon_threadsafe(self.manager.client.close, f"The scheduler ended with code {code}.")
+
+
+def _as_json(value: Any) -> Any:
+    """Bytes become base64, which every URL field takes."""
+    if isinstance(value, Path):
+        try:
+            return value.read_bytes()
+        except OSError as error:
+            raise RequestError(f"{value} can't be read: {error.strerror}.", code="invalid_media") from None
+    if isinstance(value, Image.Image):
+        value.save(file := io.BytesIO(), "TIFF", exif=value.getexif())  # takes every mode, and keeps the orientation
+        return file.getvalue()
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise RequestError(f"A request can't hold a {type(value).__name__}.")

@@ -1,0 +1,87 @@
+"""Puts media into a prompt that its client has templated or tokenized itself."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from sgl_mm.errors import RequestError
+from sgl_mm.multimodal.items import Modality
+from sgl_mm.multimodal.processor import ProcessedMedium, Processor
+from sgl_mm.tokenizer.vocabulary import Vocabulary
+
+RawMedia = Mapping[Modality, Sequence[ProcessedMedium]]  # by the kind of placeholder that each takes, in order
+
+
+class RawPlacer:
+    def __init__(self, vocabulary: Vocabulary, processor: Processor) -> None:
+        self._vocabulary, self._processor = vocabulary, processor
+        token_to_id = vocabulary.tokenizer.token_to_id
+        self._fill_ids = {token_to_id(token) for token in processor.fill_tokens.values()}
+        self._kinds = {token_to_id(text): kind for kind, text in processor.placeholders.items()}
+
+    def in_text(self, text: str, media: RawMedia) -> tuple[str, list[ProcessedMedium]]:
+        """Where the model's own placeholder is absent, `<image>`, `<video>` and `<audio>` do for any model."""
+        processor, patterns, generic = self._processor, [], set()
+        for kind, placeholder in processor.placeholders.items():
+            own = "|".join(filter(None, [re.escape(placeholder), processor.raw_placeholders.get(kind)]))
+            if media.get(kind) and not re.search(own, text):
+                own = f"<{kind.value}>"
+                generic.add(kind)
+            patterns.append(f"(?P<{kind.value}>{own})")
+        pattern = re.compile("|".join(patterns) or "(?!)")
+        kinds = [Modality(match.lastgroup) for match in pattern.finditer(text)]
+        ordered = self._in_order(kinds, media)
+        markups = (
+            medium.markup.join(processor.brackets) if kind in generic else medium.markup
+            for kind, medium in zip(kinds, ordered, strict=True)
+        )
+        return pattern.sub(lambda _: next(markups), text), ordered
+
+    def in_ids(self, ids: list[int], media: RawMedia) -> tuple[list[int], list[ProcessedMedium]]:
+        """The ids hold a placeholder for each medium, or all of its tokens. The result has one for each span."""
+        kinds, count = [self._kinds[token] for token in ids if token in self._kinds], sum(map(len, media.values()))
+        if count and len(kinds) != count and (collapsed := self._collapsed(ids, media)):
+            return collapsed
+        ordered, result = self._in_order(kinds, media), []
+        markups = (self._vocabulary.encode(medium.markup) for medium in ordered)
+        for token in ids:
+            result += next(markups) if token in self._kinds else [token]
+        return result, ordered
+
+    def _in_order(self, kinds: Sequence[Modality], media: RawMedia) -> list[ProcessedMedium]:
+        counts = Counter(kinds)
+        for kind in Modality:
+            if counts[kind] != len(media.get(kind, ())):
+                raise count_mismatch(counts[kind], len(media.get(kind, ())), kind)
+        rest = {kind: iter(own) for kind, own in media.items()}
+        return self._processor.arrange([[next(rest[kind])] for kind in kinds])
+
+    def _collapsed(self, ids: list[int], media: RawMedia) -> tuple[list[int], list[ProcessedMedium]] | None:
+        """None unless the runs of fill tokens are the media's spans. Kinds that share a token come in their order."""
+        token_to_id, fills = self._vocabulary.tokenizer.token_to_id, self._processor.fill_tokens
+        waiting = [medium for own in media.values() for medium in own]
+        result, ordered, spans, at = [], [], list[int](), 0
+        while at < len(ids):
+            token, length = ids[at], 1
+            if token in self._fill_ids:
+                if not spans:
+                    fitting = (i for i, medium in enumerate(waiting) if token_to_id(fills[medium.modality]) == token)
+                    if (index := next(fitting, None)) is None:
+                        return None
+                    ordered.append(waiting.pop(index))
+                    spans = _span_lengths(ordered[-1])[::-1]
+                length = spans.pop()
+                if ids[at : at + length] != [token] * length:
+                    return None
+            result.append(token)
+            at += length
+        return None if waiting or spans else (result, ordered)
+
+
+def _span_lengths(medium: ProcessedMedium) -> list[int]:
+    return [length for piece in dict.fromkeys(medium.pieces) for length in piece.span_lengths]
+
+
+def count_mismatch(placeholders: int, media: int, kind: Modality | None = None) -> RequestError:
+    which = f" These counts are of the kind {kind.value}." if kind else ""
+    return RequestError(f"The prompt has {placeholders} media placeholders, and the request has {media} media.{which}")
