@@ -36,7 +36,7 @@ class Person(BaseModel):
 
 
 @sgl.function
-def ask(s: sgl.ProgramState, photo: str, questions: list[str]) -> None:
+def ask(s: sgl.ProgramState, photo: bytes, questions: list[str]) -> None:
     s += sgl.user_begin() + sgl.image(photo)
     forks = s.fork(len(questions))
     forks += [question + sgl.user_end() + sgl.assistant(sgl.gen("answer")) for question in questions]
@@ -49,7 +49,7 @@ def invent(s: sgl.ProgramState, **options: Any) -> None:
 
 
 def seconds_for(forks: int, inputs: Inputs) -> float:
-    photo, questions = inputs.photo().url, [inputs.question() for _ in range(forks)]
+    photo, questions = inputs.photo().data, [inputs.question() for _ in range(forks)]
     start = time.perf_counter()
     ask.run(photo, questions, max_new_tokens=ANSWER_TOKENS, ignore_eos=True, temperature=0)
     return time.perf_counter() - start
