@@ -69,5 +69,7 @@ def pillow_10(monkeypatch):
 
 @pytest.fixture(scope="session")
 def server(smolvlm):
-    with launch("--model-path", smolvlm, "--served-model-name", "tiny", "--max-body-mb", 4) as running:
+    """In float32, where batching changes no answer on any x86 CPU."""
+    flags = "--served-model-name", "tiny", "--max-body-mb", 4, "--dtype", "float32"
+    with launch("--model-path", smolvlm, *flags) as running:
         yield running

@@ -116,7 +116,7 @@ def test_a_videos_frames_are_spread_evenly(backend):
 
 def test_audio_from_any_source_beside_an_image(phi4mm):
     samples = (sound(0, 8000) * 32768).astype(np.int16)
-    with launch("--model-path", phi4mm) as server:
+    with launch("--model-path", phi4mm, "--dtype", "float32") as server:
         file = audio_file(samples / 32768)
         wanted = server.chat(user(audio_part(file), PHOTO, "?"), max_tokens=6).choices[0].message.content
         for source in (file, samples, samples / 32768, np.stack([samples] * 2), np.stack([samples] * 2, axis=1)):
@@ -140,7 +140,7 @@ def test_a_file_travels_once_and_again_unseen_when_it_is_dropped(backend):
 
 
 def test_a_file_that_the_server_cannot_keep_goes_inside_the_request(smolvlm, backend):
-    with launch("--model-path", smolvlm, "--media-store-mb", 0) as forgetful:
+    with launch("--model-path", smolvlm, "--media-store-mb", 0, "--dtype", "float32") as forgetful:
         assert answer(sgl.image(PHOTO), backend=sgl.RuntimeEndpoint(forgetful.url)) == answer(sgl.image(PHOTO))
 
 

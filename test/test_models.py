@@ -21,6 +21,7 @@ from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
 from sgl_mm.models.registry import family_of
 from sgl_mm.multimodal.items import Modality
+from sgl_mm.runner import model_runner
 from sgl_mm.runner.loader import load_model
 from sgl_mm.server_args import ServerArgs
 from sgl_mm.tokenizer.media_part import MediaPart
@@ -154,6 +155,25 @@ def test_a_decoder_calls_only_backend_ops(request, family):
     prompt = engine.window(sound(0, 999)) if family == "whisper" else engine.prompt(*media, "Hello")
     assert len(engine.tokens([prompt])[0]) == 8
     assert strays == []
+
+
+@pytest.mark.parametrize("family", ["qwen", "mllama", "phi4mm", "minicpm"])
+def test_bfloat16_arithmetic_stays_near_float32(request, monkeypatch, family):
+    """On our kernels where the CPU has the instructions, and else on torch's."""
+
+    def logprobs(dtype):
+        engine = LocalEngine(request.getfixturevalue(family), dtype=dtype)
+        media = [noise(0, 50, 30), *[sound(0, 9000)] * (Modality.AUDIO in engine.processor.placeholders)]
+        prompt = engine.prompt(*media, "What is this?")
+        (outputs,) = engine.run([prompt], 2, score_from=len(prompt.input_ids) - 20)
+        return [token.logprob for output in outputs for token in output.scored]
+
+    exact = logprobs("float32")
+    if "avx512_bf16" not in usable_isas():
+        monkeypatch.setattr(
+            model_runner, "create_cpu_backend", lambda _: ReferenceBackend(torch.bfloat16, torch.bfloat16)
+        )
+    assert np.abs(np.subtract(logprobs("bfloat16"), exact)).mean() < 0.1
 
 
 @pytest.fixture

@@ -134,6 +134,10 @@ def test_the_generic_placeholder_does_for_any_family(request, family, own):
         engine.prompts.from_raw(own * 2, None, media)
 
 
+def test_a_video_tag_with_no_video_is_text(server):
+    assert generate(server, text="<video></video>")["meta_info"]["prompt_tokens"] == 15
+
+
 def test_media_of_two_kinds_follow_their_placeholders(phi4mm):
     engine = LocalEngine(phi4mm)
     media = {Modality.IMAGE: [engine.medium(noise(0))], Modality.AUDIO: [engine.medium(sound(0, 4000))]}
@@ -163,9 +167,10 @@ def test_the_routers_extra_fields_pass(server):
         ({"text": "a", "sampling_params": {"max_new_tokens": 10**6}}, None, "maximum context length"),
         ({"text": "a", "return_logprob": True, "logprob_start_len": 9}, "logprob_start_len", "past the prompt"),
         ({"text": "a", "return_logprob": True, "token_ids_logprob": [10**6]}, "token_ids_logprob", "vocabulary"),
+        ({"text": "<audio>", "audio_data": {"frames": [PHOTO]}}, "audio_data", "belongs in video_data"),
         ({"text": "a", "lora_path": "x"}, "lora_path", "not supported"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_bad_requests(server, body, param, message):
     reply = server.post("/generate", **body)

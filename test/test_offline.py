@@ -23,7 +23,7 @@ ENDLESS = {"max_new_tokens": 4000, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def engine(smolvlm):
-    with sgl_mm.Engine(model_path=smolvlm, mm_process_config={"video": {"fps": 2}}) as running:
+    with sgl_mm.Engine(model_path=smolvlm, dtype="float32", mm_process_config={"video": {"fps": 2}}) as running:
         yield running
 
 

@@ -173,7 +173,7 @@ def test_a_bad_flag_stops_the_start(qwen, config):
     ids=range(7),
 )
 def test_embeddings_stand_in_for_their_medium(request, family, medium, grid):
-    engine = LocalEngine(request.getfixturevalue(family))
+    engine = LocalEngine(request.getfixturevalue(family), dtype="float32")
     prompt = engine.prompt("See:", medium, "?")
     wanted, items = engine.tokens([prompt]), prompt.media.items + prompt.media.cross_items
     rows = torch.cat([engine.runner.embedding_cache[item.digest] for item in items]).numpy()

@@ -24,7 +24,7 @@ def choose_capacity(shape: DecoderShape, dtype: torch.dtype, args: ServerArgs) -
         requests = min(DEFAULT_CROSS_REQUESTS, memory // 4 // (shape.cross_length * cross_bytes))
         cross_slots = args.max_cross_tokens or max(requests, 1) * shape.cross_length
         memory -= cross_slots * cross_bytes
-        if context_length < shape.cross_length:  # a transcriber: each request has a window, so no more can run
+        if context_length < shape.cross_length:  # short requests, which the cross pool limits in number
             wanted = context_length * -(-cross_slots // shape.cross_length)
     slots = args.max_total_tokens or min(wanted, memory // 2 // slot_bytes)
     if not 0 < slots * slot_bytes <= memory:

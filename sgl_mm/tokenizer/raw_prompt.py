@@ -22,9 +22,11 @@ class RawPlacer:
     def in_text(self, text: str, media: RawMedia) -> tuple[str, list[ProcessedMedium]]:
         """Where the model's own placeholder is absent, `<image>`, `<video>` and `<audio>` do for any model."""
         processor, patterns, generic = self._processor, [], set()
-        for kind, placeholder in processor.placeholders.items():
-            own = "|".join(filter(None, [re.escape(placeholder), processor.raw_placeholders.get(kind)]))
-            if media.get(kind) and not re.search(own, text):
+        for kind in filter(media.get, Modality):  # without such media, a placeholder that is no token is just text
+            own = "|".join(
+                filter(None, [re.escape(processor.placeholders[kind]), processor.raw_placeholders.get(kind)])
+            )
+            if not re.search(own, text):
                 own = f"<{kind.value}>"
                 generic.add(kind)
             patterns.append(f"(?P<{kind.value}>{own})")

@@ -98,9 +98,11 @@ def _read_items(kind: Modality, given: Any, param: str) -> list[MediaPart]:
 def _read_item(kind: Modality, item: Item, param: str) -> MediaPart:
     if isinstance(item, Link):
         return MediaPart(kind, [item.url], param, item.model_extra or {}, low_detail=item.detail == "low")
+    if isinstance(item, FrameList) and kind is not Modality.VIDEO:
+        raise RequestError(f"{param}: a list of frames belongs in video_data.", param=param)
     if isinstance(item, FrameList):
-        return MediaPart(Modality.VIDEO, item.frames, param, item.model_extra or {}, frames=True)
-    if not item.startswith(JOINED_FRAMES):
+        return MediaPart(kind, item.frames, param, item.model_extra or {}, frames=True)
+    if not (kind is Modality.IMAGE and item.startswith(JOINED_FRAMES)):
         return MediaPart(kind, [item], param)
     try:
         frames = split_pngs(decode_base64(item.removeprefix(JOINED_FRAMES)))
