@@ -64,6 +64,7 @@ def test_a_batch_shares_a_lone_image_and_deals_a_list(server):
     alone = [generate(server, text="<image>?", image_data=data)["output_ids"] for data in (PHOTO, OTHER)]
     assert outputs(text=["<image>?"] * 300, image_data=PHOTO) == alone[:1] * 300
     assert outputs(text=["<image>?", "?", "<image>?"], image_data=[PHOTO, None, [OTHER]])[::2] == alone
+    assert len(outputs(messages=[user(noise(1), str(n)) for n in range(260)])) == 260  # one medium, so within the limit
     each = [{**FOUR, "max_new_tokens": 1, "n": 2}, FOUR]
     assert list(map(len, outputs(text=["a", "b"], sampling_params=each))) == [1, 1, 4]
 

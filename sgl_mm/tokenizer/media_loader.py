@@ -1,7 +1,7 @@
 """Reads and preprocesses a request's media off the event loop, through the preprocessing cache."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -66,10 +66,12 @@ class MediaLoader:
     async def _read_all(
         self, prompts: Sequence[Sequence[MediaPart]], overrides: Mapping[str, Any], salt: str | None
     ) -> list[list[_File]]:
-        """A part that several prompts share is read once."""
+        """A medium that several prompts share is read, and counted, once."""
+        if len(prompts) > 1:
+            prompts = await asyncio.to_thread(_with_repeats_merged, prompts)
         parts = list(dict.fromkeys(part for own in prompts for part in own))
-        if len(parts) > (limit := self._args.max_media_per_request):
-            raise RequestError(f"The request has {len(parts)} media, and --max-media-per-request is {limit}.")
+        if (count := max(len(parts), *map(len, prompts))) > (limit := self._args.max_media_per_request):
+            raise RequestError(f"The request has {count} media, and --max-media-per-request is {limit}.")
         allowance, turns = ByteAllowance(self._args.max_media_mb), asyncio.Semaphore(READS_AT_ONCE)
 
         async def fetch(part: MediaPart, source: str) -> bytes:
@@ -143,6 +145,11 @@ class MediaLoader:
         del self._in_progress[key]
         if not done.exception():
             self.cache.add(key, done.result(), done.result().nbytes)
+
+
+def _with_repeats_merged(prompts: Sequence[Sequence[MediaPart]]) -> list[list[MediaPart]]:
+    first: dict[Hashable, MediaPart] = {}
+    return [[first.setdefault(part.content(), part) for part in own] for own in prompts]
 
 
 async def _all_of(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

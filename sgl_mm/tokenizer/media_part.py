@@ -1,6 +1,6 @@
 """A medium as a request names it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,3 +17,8 @@ class MediaPart:
     inline: bool = False  # the source is base64, and no URL
     precomputed: bool = False  # it holds embeddings
     frames: bool = False  # each source is an image, and together they are a video
+
+    def content(self) -> Hashable:
+        """Equal for parts that differ only in their place."""
+        kind = self.modality, self.low_detail, self.inline, self.precomputed, self.frames
+        return kind, repr(self.settings), tuple(self.sources)
