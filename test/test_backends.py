@@ -154,6 +154,37 @@ def test_paged_and_cross_attention(backend, sequences, heads, head_dim):
     assert_close(backend.cross_attention(*arguments), ORACLE.cross_attention(*arguments), backend.dtype)
 
 
+@each(NATIVE)
+@given(
+    paths=st.lists(
+        st.tuples(st.lists(st.integers(0, 1), max_size=3), st.sampled_from([0, 1, 97]), st.sampled_from([1, 1, 1, 2])),
+        min_size=2,
+        max_size=30,
+    ),
+    heads=HEADS,
+)
+def test_sequences_behind_shared_prefixes_get_the_bits_that_they_get_alone(backend, paths, heads):
+    """Each takes its branches of a tree whose edges have 96, 100 and 92 keys, and may end with keys of its own."""
+    cache, edges = (
+        filled_cache(backend, 1000, heads[1], 24),
+        torch.randperm(1000).int().split([96] * 2 + [100] * 2 + [92] * 2 + [424]),
+    )
+    slots = [
+        torch.cat(
+            [*(edges[2 * depth + side] for depth, side in enumerate(path)), edges[6][index:][: own if path else 2]]
+        )
+        for index, (path, own, _) in enumerate(paths)
+    ]
+    queries = [randn(rows, heads[0], 24, dtype=backend.dtype) * 3 for _, _, rows in paths]
+
+    def attend(queries, slots):
+        layout = PagedLayout.of(map(len, queries), map(len, slots), torch.cat(slots))
+        return backend.paged_attention(torch.cat(queries), cache, layout, 0.2)
+
+    alone = [attend([q], [own]) for q, own in zip(queries, slots, strict=True)]
+    assert torch.equal(attend(queries, slots), torch.cat(alone))
+
+
 @each([ORACLE, *NATIVE])
 def test_no_keys_and_no_row_give_zeros(backend):
     q, layout = randn(5, 32, dtype=backend.dtype), PagedLayout.of([2, 1, 2], [0, 3, 0], int32([4, 1, 2]))

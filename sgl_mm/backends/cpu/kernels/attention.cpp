@@ -3,10 +3,12 @@
 // Queries lie along the lanes, and keys are broadcast. So keys may sit in any slots, the softmax
 // needs no sum across lanes, and the query heads that share a KV head read it once. Key blocks
 // start at fixed positions: a query's result is the same however its sequence was cut into chunks.
+// For that reason, too, decoding sequences can go through the blocks that they share as one tile of queries.
 #include <omp.h>
 
 #include "api.h"
 #include "functions.h"
+#include "prefixes.h"
 #include "product.h"
 
 namespace {
@@ -24,11 +26,13 @@ struct Problem {
   int64_t q_stride, kv_stride, kv_head_stride, heads, kv_heads, dim;
   bool causal;
   float scale;
+  float* carried = nullptr;  // [token][head][dim + 2]: a softmax's state, between two tasks
 };
 
-// Rows count (token, head within the group) pairs of one sequence.
+// Rows count (token, head within the group) pairs of one sequence, or of all that share a stretch of keys.
 struct Task {
-  int64_t sequence, kv_head, first_row, rows;
+  int64_t sequence, kv_head, first_row, rows, first_key;
+  const Stretch* shared = nullptr;
 };
 
 // Up to kTileQueries rows, and the state of their softmax.
@@ -55,7 +59,7 @@ void gather(const Problem& p, const Task& task, const Block& block, int64_t num_
   auto fetch = [&](int64_t i) {
     if (block.start + i < num_keys) prefetch(k + offset(i), dim * sizeof *k), prefetch(v + offset(i), dim * sizeof *v);
   };
-  for (int64_t i = 0; i < kFetchAhead && block.start == 0; ++i) fetch(i);
+  for (int64_t i = 0; i < kFetchAhead && block.start == task.first_key; ++i) fetch(i);
   for (int64_t i = 0; i < block.count; ++i) {
     fetch(i + kFetchAhead);
     const int64_t at = offset(i);
@@ -116,15 +120,29 @@ void run_task(const Problem& p, const Task& task) {
   const int64_t group = p.heads / p.kv_heads, dim = p.dim, stride = ceil_div(dim, kLanes) * kLanes;
   const int64_t first_token = p.query_bounds[task.sequence], tokens = p.query_bounds[task.sequence + 1] - first_token;
   const int64_t num_keys = p.key_bounds[task.sequence + 1] - p.key_bounds[task.sequence];
-  auto keys_seen = [&](int64_t row) { return p.causal ? num_keys - tokens + row / group + 1 : num_keys; };
-  auto offset = [&](int64_t row, int64_t token_stride) {
-    return (first_token + row / group) * token_stride + (task.kv_head * group + row % group) * dim;
+  auto keys_seen = [&](int64_t row) {
+    return task.shared ? task.shared->stop : p.causal ? num_keys - tokens + row / group + 1 : num_keys;
+  };
+  auto token = [&](int64_t row) {
+    return task.shared ? p.query_bounds[task.shared->sequences[row / group]] : first_token + row / group;
+  };
+  auto head = [&](int64_t row) { return task.kv_head * group + row % group; };
+  auto offset = [&](int64_t row, int64_t token_stride) { return token(row) * token_stride + head(row) * dim; };
+  // Calls `move` with each number of a tile's softmax, and its place between tasks.
+  auto each_carried = [&](Tile& tile, int64_t first, auto move) {
+    const int64_t lanes = ceil_div(tile.rows, kLanes) * kLanes;
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      float* state = p.carried + (token(first + row) * p.heads + head(first + row)) * (dim + 2);
+      for (int64_t d = 0; d < dim; ++d) move(reinterpret_cast<float*>(tile.sums)[d * lanes + row], state[d]);
+      move(reinterpret_cast<float*>(tile.peak)[row], state[dim]);
+      move(reinterpret_cast<float*>(tile.total)[row], state[dim + 1]);
+    }
   };
 
   const int64_t block_vectors = kKeyBlock * stride / kLanes, tile_vectors = dim * kMaxVectors;
   Floats* scores = scratch(kKeyBlock * kMaxVectors + 2 * block_vectors + 2 * kMaxTiles * tile_vectors);
   Floats* gathered = scores + kKeyBlock * kMaxVectors;
-  Block block{reinterpret_cast<Word*>(gathered), reinterpret_cast<Word*>(gathered + block_vectors), 0, 0, stride};
+  Block block{reinterpret_cast<Word*>(gathered), reinterpret_cast<Word*>(gathered + block_vectors), task.first_key, 0, stride};
 
   Tile tiles[kMaxTiles];
   const int64_t num_tiles = ceil_div(task.rows, kTileQueries);
@@ -139,12 +157,16 @@ void run_task(const Problem& p, const Task& task) {
     std::fill_n(tile.queries, dim / kPerWord<T> * vectors, Words{});
     for (int v = 0; v < vectors; ++v) tile.peak[v] = splat(kMasked), tile.total[v] = tile.last_key[v] = Floats{};
     for (int64_t row = 0; row < tile.rows; ++row) {
-      if (first + row + kFetchAhead < tokens * group)
+      if (!task.shared && first + row + kFetchAhead < tokens * group)
         prefetch(static_cast<const T*>(p.q) + offset(first + row + kFetchAhead, p.q_stride), dim * sizeof(T));
       const Word* query = reinterpret_cast<const Word*>(static_cast<const T*>(p.q) + offset(first + row, p.q_stride));
       Word* column = reinterpret_cast<Word*>(tile.queries) + row;
       for (int64_t word = 0; word < dim / kPerWord<T>; ++word) column[word * vectors * kLanes] = query[word];
       tile.last_key[row / kLanes][row % kLanes] = keys_seen(first + row) - 1;
+    }
+    if (task.first_key) {
+      std::fill_n(tile.sums, dim * vectors, Floats{});
+      each_carried(tile, first, [](float& own, float& kept) { own = kept; });
     }
   }
 
@@ -158,6 +180,10 @@ void run_task(const Problem& p, const Task& task) {
 
   for (int64_t t = 0; t < num_tiles; ++t) {
     Tile& tile = tiles[t];
+    if (task.shared) {
+      each_carried(tile, task.first_row + t * kTileQueries, [](float& own, float& kept) { kept = own; });
+      continue;
+    }
     const int64_t vectors = ceil_div(tile.rows, kLanes);
     auto out = [&](int64_t row) { return static_cast<T*>(p.out) + offset(task.first_row + t * kTileQueries + row, p.heads * dim); };
     for (int64_t row = 0; row < tile.rows; ++row) prefetch(out(row), dim * sizeof(T));
@@ -174,7 +200,7 @@ void run_task(const Problem& p, const Task& task) {
   }
 }
 
-std::vector<Task> split_into_tasks(const Problem& p, int64_t sequences) {
+std::vector<Task> split_into_tasks(const Problem& p, int64_t sequences, const SharedPrefixes& prefixes) {
   const int64_t group = p.heads / p.kv_heads, all_tiles = p.query_bounds[sequences] * p.heads / kTileQueries;
   // Large tasks gather less often, but every thread should get several.
   const int64_t task_rows = kTileQueries * std::clamp<int64_t>(all_tiles / (4 * omp_get_max_threads()), 1, kMaxTiles);
@@ -184,7 +210,18 @@ std::vector<Task> split_into_tasks(const Problem& p, int64_t sequences) {
     const int64_t rows = (p.query_bounds[sequence + 1] - p.query_bounds[sequence]) * group;
     for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head)
       for (int64_t part = ceil_div(rows, task_rows) - 1; part >= 0; --part)  // later rows see more keys
-        tasks.push_back({sequence, kv_head, part * task_rows, std::min(task_rows, rows - part * task_rows)});
+        tasks.push_back({sequence, kv_head, part * task_rows, std::min(task_rows, rows - part * task_rows), prefixes.length[sequence]});
+  }
+  return tasks;
+}
+
+std::vector<Task> split_into_tasks(const Problem& p, const std::vector<Stretch>& stretches) {
+  std::vector<Task> tasks;
+  for (const Stretch& stretch : stretches) {
+    const int64_t rows = stretch.sequences.size() * (p.heads / p.kv_heads);
+    for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head)
+      for (int64_t first = 0; first < rows; first += kTileQueries)
+        tasks.push_back({stretch.sequences[0], kv_head, first, std::min<int64_t>(kTileQueries, rows - first), stretch.start, &stretch});
   }
   return tasks;
 }
@@ -195,8 +232,8 @@ void attention(const void* q, int64_t q_stride, int64_t q_is_bf16, const void* k
                int64_t kv_head_stride, int64_t kv_is_bf16, void* out, const int32_t* query_bounds,
                const int32_t* key_bounds, const int32_t* slots, int64_t sequences, int64_t heads, int64_t kv_heads,
                int64_t dim, int64_t causal, float scale) {
-  const Problem p{q, k, v, out, query_bounds, key_bounds, slots,
-                  q_stride, kv_stride, kv_head_stride, heads, kv_heads, dim, causal != 0, scale};
+  Problem p{q, k, v, out, query_bounds, key_bounds, slots,
+            q_stride, kv_stride, kv_head_stride, heads, kv_heads, dim, causal != 0, scale};
   auto run = kv_is_bf16 ? run_task<float, bf16> : run_task<float, float>;
   if constexpr (kHasBf16)
     if (q_is_bf16) run = run_task<bf16, bf16>;
@@ -204,7 +241,16 @@ void attention(const void* q, int64_t q_stride, int64_t q_is_bf16, const void* k
   for (int64_t i = 0; i < sequences; ++i)
     if (key_bounds[i] == key_bounds[i + 1])
       std::memset(static_cast<char*>(out) + query_bounds[i] * row_bytes, 0, (query_bounds[i + 1] - query_bounds[i]) * row_bytes);
-  const std::vector<Task> tasks = split_into_tasks(p, sequences);
+  auto run_all = [&](const std::vector<Task>& tasks) {
 #pragma omp parallel for schedule(dynamic)
-  for (size_t i = 0; i < tasks.size(); ++i) run(p, tasks[i]);
+    for (size_t i = 0; i < tasks.size(); ++i) run(p, tasks[i]);
+  };
+  const SharedPrefixes prefixes(query_bounds, key_bounds, slots, sequences, kKeyBlock);
+  thread_local std::vector<float> carried;
+  if (!prefixes.levels.empty()) {
+    carried.resize(std::max<size_t>(carried.size(), query_bounds[sequences] * heads * (dim + 2)));
+    p.carried = carried.data();
+  }
+  for (const std::vector<Stretch>& level : prefixes.levels) run_all(split_into_tasks(p, level));
+  run_all(split_into_tasks(p, sequences, prefixes));
 }
