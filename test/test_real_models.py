@@ -35,18 +35,19 @@ def test_smolvlm2_tells_a_videos_start_from_its_end():
     assert "cat" in start and "rocket" in end
 
 
-def test_the_default_dtype_agrees_with_float32_teacher_forced():
+@pytest.mark.parametrize(("photos", "edge"), [(3, 512), pytest.param(8, 1024, marks=pytest.mark.thorough)])
+def test_the_default_dtype_agrees_with_float32_teacher_forced(photos, edge):
     exact, default = (LocalEngine(ServerArgs.model_path, dtype=dtype) for dtype in ("float32", "auto"))
     agreed = []
-    for name in ("astronaut", "camera", "chelsea", "coffee", "coins", "page", "rocket", "text"):
+    for name in ("astronaut", "camera", "chelsea", "coffee", "coins", "page", "rocket", "text")[:photos]:
         photo = Image.fromarray(getattr(skimage.data, name)()).convert("RGB")
-        prompt = exact.prompt(photo, "Describe this picture in detail.", size={"longest_edge": 1024})
+        prompt = exact.prompt(photo, "Describe this picture in detail.", size={"longest_edge": edge})
         start, (tokens,) = len(prompt.input_ids), exact.tokens([prompt], 125)
         prompt.input_ids.extend(token.id for token in tokens)
         (outputs,) = default.run([prompt], 0, score_from=start, top_logprobs=1)
         agreed += [token.top[0][0] == token.id for output in outputs for token in output.scored]
     print(f"{sum(agreed)} of {len(agreed)} top tokens agree")
-    assert len(agreed) == 1000 and sum(agreed) >= 0.98 * 1000
+    assert len(agreed) == 125 * photos and sum(agreed) >= 0.98 * len(agreed)
 
 
 def test_smollm2_equals_transformers():
