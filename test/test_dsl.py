@@ -210,7 +210,7 @@ def test_a_schema_gives_a_validated_object(backend):
     def extract(s, **options):
         s += sgl.user("?") + sgl.assistant(sgl.gen("record", schema=Record, **options))
 
-    assert [type(record) for record in extract.run(n=20)["record"]] == [Record] * 20
+    assert [type(record) for record in extract.run(n=20, seed=0)["record"]] == [Record] * 20
     with pytest.raises(ValueError, match="cut off after 9 tokens"):
         extract.run(max_tokens=9)
 

@@ -50,7 +50,7 @@ class Drawing(BaseModel):
 
 
 def text_of(server, extra=None, **options):
-    options = {"temperature": 1, "max_tokens": 400, **options}
+    options = {"temperature": 1, "seed": 0, "max_tokens": 400, **options}
     (choice,) = server.chat(user("Go."), extra, **options).choices
     assert choice.finish_reason == "stop"
     return choice.message.content
@@ -80,7 +80,8 @@ def test_openais_parse_gives_an_object(server):
         ({"json_schema": json.dumps(FLAG)}, FLAG_TEXT),
         ({"guided_json": FLAG}, FLAG_TEXT),
         ({"structured_outputs": {"json": FLAG}}, FLAG_TEXT),
-        ({"regex": r"^\d{3}-é$"}, r"\d{3}-é"),
+        ({"regex": r"^\d{3}-é/[\w]{3}$"}, r"[0-9]{3}-é/[0-9a-zA-Z_]{3}"),
+        ({"guided_json": {"type": "string", "pattern": r"^\d{9}$"}}, '"[0-9]{9}"'),
         ({"guided_regex": "[xy]{2}"}, "[xy]{2}"),
         ({"structured_outputs": {"regex": "[xy]{2}"}}, "[xy]{2}"),
         ({"guided_choice": ['a "b"', "c|d", "日本"]}, r'a "b"|c\|d|日本'),
@@ -89,11 +90,11 @@ def test_openais_parse_gives_an_object(server):
         ({"grammar": 'start: "<" WORD ">"\nWORD: /[a-z]{3}/'}, "<[a-z]{3}>"),
         ({"guided_grammar": 'root ::= "a" | "b"', "regex": "", "min_tokens": 9}, "a|b"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_every_spelling_on_both_openai_routes(server, fields, pattern):
     assert re.fullmatch(pattern, text_of(server, fields))
-    completion = server.post("/v1/completions", prompt="Go.", temperature=1, **fields).json()
+    completion = server.post("/v1/completions", prompt="Go.", temperature=1, seed=0, **fields).json()
     assert re.fullmatch(pattern, completion["choices"][0]["text"])
 
 

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from itertools import takewhile
 from pathlib import Path
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from, regex_to_lark
 from tokenizers import Tokenizer
 
 from sgl_mm.grammar.json_schema import narrowed
@@ -36,6 +36,9 @@ class Compiler:
                 json.dumps(narrowed(json.loads(grammar.text))),
                 defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
             )
+        elif grammar.kind == "regex":
+            # Each regex library has its own idea of the digits and letters beyond ASCII.
+            definition = grammar_from("lark", f"start: /{regex_to_lark(grammar.text, use_ascii='dws')}/")
         else:
             definition = grammar_from(grammar.kind, grammar.text)
         limits = LLParserLimits(verbose_errors=False)
