@@ -60,6 +60,10 @@ class ServerArgs:
         "scheduling", 1024, "encoder positions, such as image patches, in a step", type=_integer(1)
     )
 
+    speculative_algorithm: str | None = _flag(
+        "scheduling", None, "NGRAM checks guesses that are copied from earlier in the sequence", choices=("NGRAM",)
+    )
+    speculative_num_draft_tokens: int = _flag("scheduling", 8, "the longest such guess", type=_integer(1, 64))
     max_grammar_kb: int = _flag("scheduling", 512, "the largest schema, regex or grammar", type=_integer(1))
     grammar_timeout: int = _flag(
         "scheduling", 20, "seconds to compile a grammar or take a step in it", type=_integer(1)

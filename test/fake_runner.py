@@ -45,7 +45,7 @@ def with_rows(ids, placements):
 
 
 def next_token(state):
-    return 1 + state % 50
+    return 1 + state % 3  # so few that n-grams recur
 
 
 def visible_rows(cross_items, position):
@@ -169,6 +169,12 @@ class Simulation:
             states.append(state)
         if chunk.num_logits:
             first = chunk.logits_from - chunk.start
-            assert first >= 0 and chunk.targets[: len(states) - first - 1] == chunk.input_ids[first + 1 :]
+            known = chunk.input_ids[: len(states) - len(chunk.draw.draft if chunk.draw else [])]
+            assert first >= 0 and chunk.targets[: len(known) - first - 1] == known[first + 1 :]
             assert chunk.draw is None or first + chunk.num_logits == len(states)
-        return ChunkResult([Token(target) for target in chunk.targets], chunk.draw and Token(next_token(state)))
+        draft = chunk.draw.draft if chunk.draw else []
+        draws = [Token(next_token(state)) for state in states[len(states) - len(draft) - 1 :]]
+        right = next((index for index, guess in enumerate(draft) if guess != draws[index].id), len(draft))
+        return ChunkResult(
+            [Token(target) for target in chunk.targets], chunk.draw and draws[right], accepted=draws[:right]
+        )

@@ -40,6 +40,7 @@ EVENTS = st.one_of(
     flags=st.fixed_dictionaries(
         {
             "slots": st.sampled_from([180, 230, 1000]),
+            "speculative_algorithm": st.sampled_from([None, "NGRAM"]),
             "short_length": st.sampled_from([None, None, 45]),
             "steps_in_flight": st.integers(1, 3),
             "chunked_prefill_size": st.sampled_from([3, 16, 512]),

@@ -28,6 +28,8 @@ from sgl_mm.server_args import ServerArgs
 logger = logging.getLogger(__name__)
 # Steps with one token a request recur all the time. Up to this size, Python is a large share of their cost.
 MAX_REPEATED_BATCH = 64
+# So do steps with a few drafted or forced tokens. They come in many shapes, and each is recorded apart.
+MAX_REPEATED_ROWS = 16
 
 
 class ModelRunner:
@@ -100,9 +102,14 @@ class ModelRunner:
         embeddings, cos_sin = decoder.position(embeddings, batch.positions)
         context = AttentionContext(cos_sin, batch.layout, batch.write_slots, self._kv_pool, batch.adapters, cross)
         is_plain = queries is None and not any(chunk.pools for chunk in chunks)
-        if is_plain and len(embeddings) == len(chunks) == len(batch.logit_rows) <= MAX_REPEATED_BATCH:
+        rows, logit_rows = len(embeddings), len(batch.logit_rows)
+        if (
+            is_plain
+            and logit_rows
+            and rows <= (MAX_REPEATED_BATCH if rows == len(chunks) == logit_rows else MAX_REPEATED_ROWS)
+        ):
             logits = self._backend.run_repeated(
-                (decoder, len(chunks), cross is None),
+                (decoder, rows, len(chunks), logit_rows, cross and len(cross.layout.query_bounds)),
                 lambda: decoder.logits(decoder(embeddings, context), batch.logit_rows),
                 (embeddings, cos_sin, *batch.decoder_inputs()),
             )

@@ -30,6 +30,7 @@ class Draw(msgspec.Struct, frozen=True):
     num_generated: int
     history: list[int]  # the prompt and the reply so far; empty unless a penalty or a rule needs them
     allowed: bytes | None = None  # under a grammar: a bit for each token, lowest first
+    draft: list[int] = []  # the chunk's last tokens, which are only guessed: there is a draw before each, too
 
 
 class Chunk(msgspec.Struct, frozen=True):
@@ -59,7 +60,7 @@ class Chunk(msgspec.Struct, frozen=True):
 
     @property
     def num_logits(self) -> int:
-        return len(self.targets) + (self.draw is not None)
+        return len(self.targets) + (0 if self.draw is None else 1 + len(self.draw.draft))
 
 
 class StepPlan(msgspec.Struct, frozen=True):
@@ -74,6 +75,7 @@ class ChunkResult(msgspec.Struct, frozen=True):
     error: str | None = None
     attention_maps: np.ndarray | None = None
     pooled: np.ndarray | None = None  # the last token's final state, of length 1
+    accepted: list[Token] = []  # the draws before `drawn`, which all came out as the draft has them
 
 
 class StepResult(msgspec.Struct, frozen=True):

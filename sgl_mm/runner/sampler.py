@@ -29,14 +29,27 @@ def _sample_chunk(rows: list[np.ndarray], chunk: Chunk, rules: Rules) -> ChunkRe
     scored = [_describe(row, target, params) for row, target in zip(rows, chunk.targets, strict=False)]
     if chunk.draw is None:
         return ChunkResult(scored)
-    allowed = rules(rows[-1], chunk.draw.history, chunk.draw.num_generated) if params.model_rules else rows[-1]
-    token = _choose(_adjust(allowed, params, chunk.draw), params, chunk.draw)
+    # Each draw is the one that would be made without a draft, so a draft changes nothing but the speed.
+    draw, accepted = chunk.draw, []
+    drawn = _draw(rows[len(scored)], params, draw, rules)
+    for guess, row in zip(draw.draft, rows[len(scored) + 1 :], strict=True):
+        if drawn.id != guess or guess in params.stop_token_ids:
+            break
+        accepted.append(drawn)
+        draw = Draw(draw.num_generated + 1, draw.history and [*draw.history, guess])
+        drawn = _draw(row, params, draw, rules)
+    return ChunkResult(scored, drawn, accepted=accepted)
+
+
+def _draw(logits: np.ndarray, params: SamplingParams, draw: Draw, rules: Rules) -> Token:
+    allowed = rules(logits, draw.history, draw.num_generated) if params.model_rules else logits
+    token = _choose(_adjust(allowed, params, draw), params, draw)
     if params.top_logprobs is None:
-        return ChunkResult(scored, Token(token))
-    drawn = _describe(rows[-1], token, params)
+        return Token(token)
+    drawn = _describe(logits, token, params)
     if params.model_rules:  # its logprob is among the tokens that could be drawn
-        drawn = Token(token, float(allowed[token]) - _log_total(allowed), drawn.top)
-    return ChunkResult(scored, drawn)
+        return Token(token, float(allowed[token]) - _log_total(allowed), drawn.top)
+    return drawn
 
 
 def _adjust(logits: np.ndarray, params: SamplingParams, draw: Draw) -> np.ndarray:

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sgl_mm.grammar.messages import Advance, Guidance
-from sgl_mm.ipc.messages import FinishReason, Generate
+from sgl_mm.ipc.messages import FinishReason, Generate, Output
 from sgl_mm.multimodal.items import CrossRun, MultimodalDataItem, MultimodalInputs, cross_runs
 from sgl_mm.multimodal.positions import joined, positions_between
-from sgl_mm.runner.plan import Chunk, Draw
+from sgl_mm.runner.plan import Chunk, ChunkResult, Draw
 from sgl_mm.sampling_params import Token
+from sgl_mm.scheduler.drafts import NgramDrafter
 from sgl_mm.scheduler.radix_cache import Node
 from sgl_mm.scheduler.slot_pool import no_slots
 
@@ -28,6 +29,7 @@ class Request:
         self.grammar = message.grammar
         self.allowed: bytes | None = None  # by the grammar, for the next draw
         self.unscored_forced: list[Token] = []  # forced by it, and reported with that draw
+        self.drafter = NgramDrafter()
         self.is_long = False  # past the length at which the model rotates every token differently
         self.positions: np.ndarray | None = None
         self.token_ids: list[int] = []
@@ -67,7 +69,7 @@ class Request:
 
     @property
     def num_unscheduled(self) -> int:
-        return len(self.token_ids) - len(self.slots)
+        return max(len(self.token_ids) - len(self.slots), 0)  # a draft in flight has slots too
 
     @property
     def cross_length(self) -> int:
@@ -94,6 +96,30 @@ class Request:
         self.cache_ids.append(token)
         self.allowed = None
 
+    def confirm(self, chunk: Chunk, outcome: ChunkResult) -> list[Output]:
+        """Take a step's result. Each token of the reply is an output of its own."""
+        draft = chunk.draw.draft if chunk.draw else []
+        if draft:
+            self.drafter.learn(len(draft), len(outcome.accepted))
+        self.num_confirmed = chunk.stop - len(draft) + len(outcome.accepted)
+        self.logits_from = max(self.logits_from, self.num_confirmed)
+        # Scored tokens past the prompt are those that a grammar forced.
+        in_prompt = max(0, self.prompt_length - chunk.logits_from - 1)
+        scored, reply = outcome.scored[:in_prompt], outcome.scored[in_prompt:]
+        if outcome.drawn:
+            for token in (*outcome.accepted, outcome.drawn):
+                self.add_generated(token.id)
+            reply += *self.unscored_forced, *outcome.accepted, outcome.drawn
+            self.unscored_forced = []
+        outputs, cached, reason = [], self.cached_tokens or 0, self.finish_reason()
+        last = reply.pop() if reply else None
+        for token in reply:
+            outputs.append(Output(self.id, cached, scored, token=token))
+            scored = []
+        if scored or last or reason:
+            outputs.append(Output(self.id, cached, scored, outcome.attention_maps, outcome.pooled, last, reason))
+        return outputs
+
     def ask_grammar(self) -> Advance:
         """Forced tokens leave room for a draw after them."""
         room, stops = self.sampling.max_new_tokens - self.num_generated, self.sampling.stop_token_ids
@@ -113,6 +139,7 @@ class Request:
         if not shortest <= length <= self.num_known or any(item.start < length < item.stop for item in self.items):
             raise ValueError(f"can't roll back to position {length}")
         del self.token_ids[length:], self.cache_ids[length:]
+        self.drafter = NgramDrafter()
         self.positions = None if self.positions is None else self.positions[:length]
         self.items = [item for item in self.items if item.stop <= length]
         self.prompt_length, self.logits_from = min(self.prompt_length, length), min(self.logits_from, length - 1)
@@ -124,18 +151,23 @@ class Request:
     def items_between(self, start: int, stop: int) -> Iterator[MultimodalDataItem]:
         return (item for item in self.items if item.stop > start and item.start < stop)
 
-    def take_chunk(self, start: int) -> Chunk:
-        """The work for the tokens that were scheduled from `start` on."""
+    def draft(self, most: int) -> list[int]:
+        """Guesses for after the known tokens. They leave room for a draw, and a grammar's mask holds for only one."""
+        most = min(most, self.sampling.max_new_tokens - self.num_generated - 1)
+        return self.drafter.draft(self.cache_ids, most) if most > 0 and self.num_generated and not self.grammar else []
+
+    def take_chunk(self, start: int, draft: list[int]) -> Chunk:
+        """The work for the tokens that were scheduled from `start` on, which end with the draft."""
         stop, logits_from, draw = self.num_scheduled, max(start, self.logits_from), None
-        if stop == self.num_known and self.num_generated < self.sampling.max_new_tokens:
+        if stop >= self.num_known and self.num_generated < self.sampling.max_new_tokens:
             needs_history = self.sampling.has_penalties or self.sampling.model_rules
-            draw = Draw(self.num_generated, list(self.token_ids) if needs_history else [], self.allowed)
+            draw = Draw(self.num_generated, list(self.token_ids) if needs_history else [], self.allowed, draft)
         project, self.unprojected, skipped = self.unprojected, (), self.cross_start
         runs = cross_runs(self.cross_items, start, stop) if self.cross_items else ()
         return Chunk(
             self.id,
             start,
-            self.token_ids[start:stop],
+            self.token_ids[start:stop] + draft,
             self.slots.tobytes(),
             [place for item in self.items_between(start, stop) for place in item.placements(start, stop)],
             self.sampling,

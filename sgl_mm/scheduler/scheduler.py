@@ -20,6 +20,8 @@ from sgl_mm.server_args import MEGABYTE, ServerArgs
 GROWTH_HEADROOM = 8
 # A request that lacks fewer tokens than this is taken for a stream: a grammar forces several at once.
 STREAM_TOKENS = 16
+# Drafted tokens in a step. They are cheap only while it waits for memory, which ends at about this many rows.
+SPECULATIVE_ROWS = 12
 _by_arrival = attrgetter("arrival")
 
 
@@ -193,36 +195,31 @@ class Scheduler:
         stop = start if request.awaits_guidance else min(request.num_known, start + budget)
         if stop > start and (request.items or request.unprojected):
             stop = self.encoder.reach(request, stop, is_oldest=request is self.running[0])
-        if stop > start:
-            self.kv.allocate(request, stop - start)
-            request.steps_in_flight += 1
-            chunks.append(request.take_chunk(start))
-        return stop - start
+        if stop <= start:
+            return 0
+        draft = self._draft(request, budget - (stop - start)) if stop == request.num_known else []
+        self.kv.allocate(request, stop - start + len(draft))
+        request.steps_in_flight += 1
+        chunks.append(request.take_chunk(start, draft))
+        return stop - start + len(draft)
+
+    def _draft(self, request: Request, budget: int) -> list[int]:
+        """A guess takes only what nobody else needs: of the step's tokens, and of the pool."""
+        if not self._args.speculative_algorithm:
+            return []
+        share = min(budget, SPECULATIVE_ROWS) // len(self.running)
+        share = min(share, self._args.speculative_num_draft_tokens, self._spare_room()) if share else 0
+        return request.draft(share if request.is_long else min(share, self._short_length - request.num_known))
 
     def _confirm(self, request: Request, chunk: Chunk, outcome: ChunkResult) -> None:
-        request.num_confirmed = chunk.stop
-        request.logits_from = max(request.logits_from, chunk.stop)
+        self._outputs += request.confirm(chunk, outcome)
         self.encoder.unpin_consumed(request)
+        if chunk.draw and chunk.draw.draft:
+            self.kv.truncate(request, request.num_confirmed)
         if chunk.start < request.prompt_length:  # others may be waiting for it; the reply is shared at its end
             self.kv.share(request)
         self.kv.free_spare(request)
-        reply, cached = [], request.cached_tokens or 0
-        if outcome.drawn:
-            request.add_generated(outcome.drawn.id)
-            reply, request.unscored_forced = [*request.unscored_forced, outcome.drawn], []
-        # Scored tokens past the prompt are those that a grammar forced. Each token of the reply is an output.
-        in_prompt = max(0, request.prompt_length - chunk.logits_from - 1)
-        reply = outcome.scored[in_prompt:] + reply
-        last = reply.pop() if reply else None
-        scored, reason = outcome.scored[:in_prompt], request.finish_reason()
-        for token in reply:
-            self._outputs.append(Output(request.id, cached, scored, token=token))
-            scored = []
-        if scored or last or reason:
-            self._outputs.append(
-                Output(request.id, cached, scored, outcome.attention_maps, outcome.pooled, last, reason)
-            )
-        if reason:
+        if request.finish_reason():
             self._end(request)
             return
         self._follow_length(request)
