@@ -1,4 +1,4 @@
-"""Writes subtitles beside a recording, with OpenAI's client.
+"""Writes subtitles beside a recording, with OpenAI's client (`pip install openai`).
 
 scripts/serve --model-path openai/whisper-base &
 python examples/subtitles.py talk.mp4
