@@ -241,6 +241,18 @@ def test_a_picture_that_only_cached_tokens_see_is_not_needed_again():
     assert sim.reply(request) == expected(text(30), cross=pictures)
 
 
+def test_a_prefix_that_is_evicted_during_admission_needs_its_pictures_again():
+    sim, pictures = Simulation(slots=100, chunked_prefill_size=200), (("first", 40, 2), ("second", 40, 12))
+    sim.add(text(20), cross=pictures, tokens=1)
+    sim.add(text(2, 3), cross=(("other", 40, 0),), tokens=1)
+    sim.finish()
+    sim.add(text(97, 2), cross=(("other", 40, 0),), tokens=1)
+    sim.now += 10
+    request = sim.add(text(21), cross=pictures)
+    sim.finish()
+    assert sim.reply(request) == expected(text(21), cross=pictures)
+
+
 def test_a_request_that_grows_past_the_short_length_is_computed_anew():
     sim = Simulation(short_length=12)
     request = sim.add(text(10), tokens=6)

@@ -114,6 +114,8 @@ def test_forced_tokens_have_their_own_logprobs_and_stream(server):
         model="any", prompt="Go.", stream=True, extra_body={"regex": options["regex"]}
     )
     assert "".join(chunk.choices[0].text for chunk in chunks) == choice["text"]
+    usage = server.post("/v1/completions", prompt="Go.", regex=options["regex"]).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == usage["prompt_tokens"] == 3
     (cut,) = server.post("/v1/completions", **options, max_tokens=5).json()["choices"]
     assert (cut["text"], cut["finish_reason"]) == ("The a", "length")
 

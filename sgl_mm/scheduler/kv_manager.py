@@ -18,6 +18,11 @@ class KVManager:
     def reusable_length(self, request: Request) -> int:
         return self.tree.match_length(request.namespace, request.cache_ids, request.logits_from)
 
+    def has_cross_room(self, request: Request) -> bool:
+        """For the items that it would need, given what is cached at this moment."""
+        skipped = request.first_cross_row(self.reusable_length(request)) if request.cross_items else 0
+        return request.cross_length - skipped <= self.cross_pool.num_free
+
     def attach(self, request: Request) -> None:
         """Start a request from its longest cached prefix."""
         request.node, request.slots = self.tree.acquire(request.namespace, request.cache_ids, request.logits_from)

@@ -175,14 +175,14 @@ class Scheduler:
         for request, cached in [] if is_full() else rank(self.waiting, self.kv):
             if request.awaits_guidance or (self.kv.reuse_prefixes and prefix_is_coming(request, cached, self.running)):
                 continue
-            if request.cross_length - request.first_cross_row(cached) > self.kv.cross_pool.num_free:
+            if not self.kv.has_cross_room(request):
                 return
             self.kv.attach(request)
             if request.num_unscheduled + GROWTH_HEADROOM * len(self.running) > self._spare_room():
                 self.kv.detach(request)
                 return  # smaller requests behind it would starve it
             if request.cached_tokens is None:
-                request.cached_tokens = request.num_confirmed
+                request.cached_tokens = min(request.num_confirmed, request.prompt_length)  # forced tokens follow it
             self.waiting.remove(request)
             insort(self.running, request, key=_by_arrival)
             budget -= self._schedule(request, budget, chunks)
