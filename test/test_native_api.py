@@ -64,7 +64,7 @@ def test_a_batch_shares_a_lone_image_and_deals_a_list(server):
     alone = [generate(server, text="<image>?", image_data=data)["output_ids"] for data in (PHOTO, OTHER)]
     assert outputs(text=["<image>?"] * 300, image_data=PHOTO) == alone[:1] * 300
     assert outputs(text=["<image>?", "?", "<image>?"], image_data=[PHOTO, None, [OTHER]])[::2] == alone
-    assert len(outputs(messages=[user(noise(1), str(n)) for n in range(260)])) == 260  # one medium, so within the limit
+    assert len(outputs(messages=[user(noise(1, 8, 8), str(n)) for n in range(260)])) == 260  # these count as one
     each = [{**FOUR, "max_new_tokens": 1, "n": 2}, FOUR]
     assert list(map(len, outputs(text=["a", "b"], sampling_params=each))) == [1, 1, 4]
 
@@ -191,6 +191,9 @@ def test_abort_ends_one_prompt_of_a_batch_and_the_load_follows(server):
         assert load()["num_reqs"] == 2
         assert server.post("/abort_request", abort_all=True).json() == {"aborted": 2}
         assert [reply["meta_info"]["finish_reason"]["type"] for reply in call.result()] == ["abort"] * 3
+        call = pool.submit(generate, server, text=["a", "b"], rid="both", sampling_params=long)
+        wait_for(lambda: load()["num_reqs"])
+        assert server.post("/abort_request", rid="both").json() == {"aborted": len(call.result())}
     assert load() == {"dp_rank": 0, "num_reqs": 0, "num_waiting_reqs": 0, "num_tokens": 0}
 
 

@@ -63,11 +63,11 @@ def read_rows(manager: TokenizerManager, body: GenerateRequest) -> list[Row]:
         for own, parts in zip(media, found, strict=True):
             own += ((kind, part) for part in parts)
 
-    ids, rid = body.token_ids_logprob, body.rid or uuid.uuid4().hex
+    ids = body.token_ids_logprob
     columns = zip(
         prompts,
         media,
-        [f"{rid}_{index}" for index in range(len(prompts))] if is_batch and isinstance(rid, str) else each("rid", rid),
+        each("rid", body.rid or [uuid.uuid4().hex for _ in prompts]),
         each("sampling_params", body.sampling_params or NativeSampling()),
         each("return_logprob", body.return_logprob),
         each("logprob_start_len", body.logprob_start_len),
