@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
-from sgl_mm.errors import RequestError, context_length_error
+from sgl_mm.errors import RequestError, check_token_ids, context_length_error
 from sgl_mm.multimodal.binding import Binder, Prompt
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.multimodal.processor import ProcessedMedium, Processor
@@ -27,8 +27,8 @@ class PromptBuilder:
         self._vocabulary, self._templates, self._capacity = vocabulary, templates, capacity
         self._processor, self._placeholders = processor, processor.placeholders
         self._placeholder = re.compile("|".join(map(re.escape, self._placeholders.values())) or "(?!)")
-        self._fill_ids = {vocabulary.tokenizer.token_to_id(token) for token in processor.fill_tokens.values()}
         self._raw = RawPlacer(vocabulary, processor)
+        self._fill_ids = self._raw.fill_ids
         # Tokenizing takes a hundred times a text's size in memory, so refuse early what can't fit.
         self._max_characters = capacity.context_length * vocabulary.longest_token
 
@@ -85,8 +85,6 @@ class PromptBuilder:
             raise count_mismatch(len(fills), wanted)
         if not ids:
             raise RequestError("The prompt is empty.", param="prompt")
-        size = self._capacity.vocab_size
-        if unknown := [token for token in ids if not 0 <= token < size and token not in self._fill_ids]:
-            raise RequestError(f"The token id {unknown[0]} is outside the vocabulary of {size}.", param="prompt")
+        check_token_ids((token for token in ids if token not in self._fill_ids), self._capacity.vocab_size, "prompt")
         binder = Binder(salt, self._processor.adapter({medium.modality for medium in media}))
         return (binder.across if self._processor.cross_attends else binder.in_line)(ids, fills, media)

@@ -16,7 +16,7 @@ class RawPlacer:
     def __init__(self, vocabulary: Vocabulary, processor: Processor) -> None:
         self._vocabulary, self._processor = vocabulary, processor
         token_to_id = vocabulary.tokenizer.token_to_id
-        self._fill_ids = {token_to_id(token) for token in processor.fill_tokens.values()}
+        self.fill_ids = {token_to_id(token) for token in processor.fill_tokens.values()}
         self._kinds = {token_to_id(text): kind for kind, text in processor.placeholders.items()}
 
     def in_text(self, text: str, media: RawMedia) -> tuple[str, list[ProcessedMedium]]:
@@ -65,7 +65,7 @@ class RawPlacer:
         result, ordered, spans, at = [], [], list[int](), 0
         while at < len(ids):
             token, length = ids[at], 1
-            if token in self._fill_ids:
+            if token in self.fill_ids:
                 if not spans:
                     fitting = (i for i, medium in enumerate(waiting) if token_to_id(fills[medium.modality]) == token)
                     if (index := next(fitting, None)) is None:

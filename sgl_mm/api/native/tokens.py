@@ -7,7 +7,7 @@ from sgl_mm.api.messages import read_conversation
 from sgl_mm.api.native.schemas import DetokenizeRequest, TokenizeRequest
 from sgl_mm.api.replies import Frames
 from sgl_mm.api.schemas import as_batch
-from sgl_mm.errors import RequestError
+from sgl_mm.errors import RequestError, check_token_ids
 from sgl_mm.tokenizer.manager import TokenizerManager
 
 MAX_CHARACTERS = 4_000_000  # tokenizing takes a hundred times a text's size in memory
@@ -29,9 +29,7 @@ async def tokenize(manager: TokenizerManager, body: TokenizeRequest) -> Frames:
 
 async def detokenize(manager: TokenizerManager, body: DetokenizeRequest) -> Frames:
     def decode(ids: list[int]) -> str:
-        size = max(manager.capacity.vocab_size, manager.vocabulary.size)
-        if unknown := [token for token in ids if not 0 <= token < size]:
-            raise RequestError(f"The token id {unknown[0]} is outside the vocabulary of {size}.", param="tokens")
+        check_token_ids(ids, max(manager.capacity.vocab_size, manager.vocabulary.size), "tokens")
         return manager.vocabulary.decode(ids, skip_special_tokens=body.skip_special_tokens)
 
     batch = as_batch(body.tokens)

@@ -13,7 +13,7 @@ from sgl_mm.layers.norm import LayerNorm
 from sgl_mm.layers.tensors import Tensors
 from sgl_mm.models.mllama.config import VisionConfig
 from sgl_mm.models.mllama.gating import GatedOutput
-from sgl_mm.models.towers.pixels import cut_patches
+from sgl_mm.models.towers.pixels import cut_patches, split_canvas
 
 OUTER_NORM_EPS = 1e-5
 ROW_MULTIPLE = 8  # each tile is filled up to it with rows of zeros
@@ -116,7 +116,7 @@ class Tower(nn.Module):
     def _embed(self, canvas: Tensor, canvas_id: int) -> Tensor:
         """[tiles, tokens, width]"""
         config, count = self.config, self.config.max_num_tiles
-        tiles = [tile for strip in canvas.split(config.image_size, 1) for tile in strip.split(config.image_size, 2)]
+        tiles = split_canvas(canvas, config.image_size)
         tiles += [torch.zeros_like(tiles[0])] * (count - len(tiles))
         patches = torch.cat([cut_patches(tile, config.patch_size).flatten(0, 1) for tile in tiles])
         x = self.patch_embedding(patches, wide=True).unflatten(0, (count, -1))

@@ -11,6 +11,7 @@ from sgl_mm.configs import SiglipConfig
 from sgl_mm.layers.mlp import Projector
 from sgl_mm.layers.tensors import Tensors
 from sgl_mm.models.phi4mm.config import POOL
+from sgl_mm.models.towers.pixels import split_canvas
 from sgl_mm.models.towers.siglip import SiglipTower
 
 CROPS_AT_ONCE = 4  # bounds the activations of a large image
@@ -29,7 +30,7 @@ class ImageEmbedding(nn.Module):
         crop, side = self.crop, self.side
         down, across = (length // crop for length in canvas.shape[1:])
         rows, columns = down * side - margins[0], across * side - margins[1]
-        crops = [tile for strip in canvas.split(crop, 1) for tile in strip.split(crop, 2)]
+        crops = split_canvas(canvas, crop)
         extents = [
             (min(max(rows - y * side, 0), side), min(max(columns - x * side, 0), side))
             for y in range(down)

@@ -17,6 +17,11 @@ class Normalizer:
         return torch.tensor(pixels).float().mul_(self._scale).add_(self._shift)
 
 
+def split_canvas(canvas: Tensor, size: int) -> list[Tensor]:
+    """The squares of [channels, height, width], row by row."""
+    return [tile for strip in canvas.split(size, 1) for tile in strip.split(size, 2)]
+
+
 def cut_patches(pixels: Tensor, size: int) -> Tensor:
     """From [channels, height, width] to [rows, columns, channels * size * size], as a convolution reads them."""
     return pixels.unfold(1, size, size).unfold(2, size, size).movedim(0, 2).flatten(2)
