@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -117,7 +118,6 @@ def test_a_batch_reports_bad_lines_and_resumes_after_a_kill(smolvlm, tmp_path):
     command = [sys.executable, "-m", "sgl_mm.run_batch", "-i", source, "-o", target, "--model-path", smolvlm]
     with subprocess.Popen([*command, "--max-running-requests", "2"], stderr=subprocess.DEVNULL) as first:
         wait_for(lambda: target.exists() and target.read_bytes().count(b"\n") >= 9)
-        assert "Another run" in subprocess.run(command, capture_output=True, text=True).stderr or first.poll() == 0
         first.kill()
     kept = b"".join(target.read_bytes().splitlines(keepends=True)[:8])
     target.write_bytes(target.read_bytes()[: len(kept) + 40])  # as if the kill had torn a row
@@ -131,6 +131,15 @@ def test_a_batch_reports_bad_lines_and_resumes_after_a_kill(smolvlm, tmp_path):
     assert (len(rows), set(good)) == (30, {"vector", *(f"row {n}" for n in range(24))})
     assert good["row 7"]["usage"]["completion_tokens"] == 150
     assert sorted(row["error"]["line"] for row in rows if row["error"]) == [4, 6, 7, 8, 31]
+
+
+def test_an_output_that_another_run_holds_is_refused(tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(request_line("a"))
+    with closing(Results(target, set())):
+        command = [sys.executable, "-m", "sgl_mm.run_batch", "-i", source, "-o", target]
+        refused = subprocess.run(command, capture_output=True, text=True)
+    assert refused.returncode == 1 and "Another run" in refused.stderr
 
 
 def test_an_edited_input_keeps_its_answers_and_a_foreign_output_is_left_alone(tmp_path):

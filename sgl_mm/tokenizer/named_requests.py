@@ -20,9 +20,10 @@ class NamedRequests:
             for future in futures:
                 del self._names[future]
 
-    def abort(self, name: str | None) -> int:
-        """None aborts all. Returns how many there were."""
+    async def abort(self, name: str | None) -> int:
+        """None aborts all. Returns how many there were, once they no longer count as load."""
         found = [future for future, own in self._names.items() if name in (None, own) and not future.done()]
         for future in found:
             future.set_result(None)
+        await asyncio.sleep(0)  # for the futures' callbacks
         return len(found)

@@ -152,9 +152,7 @@ class Batch:
                 self._ids.append(self._client.submit(job, queue))
                 self._unfinished[self._ids[index]] = index
                 if job.aborted:
-                    job.aborted.add_done_callback(
-                        partial(_end_with, queue, Output(self._ids[index], finish_reason="abort"))
-                    )
+                    job.aborted.add_done_callback(partial(self._abort, queue, self._ids[index]))
             while self._unfinished:
                 output = await queue.get()
                 if (owner := self._unfinished.get(output.request_id)) is None:  # it ran on after `stop`
@@ -172,6 +170,6 @@ class Batch:
         self._unfinished.pop(self._ids[index], None)
         self._client.abort(self._ids[index])
 
-
-def _end_with(queue: asyncio.Queue[Output], output: Output, _: object) -> None:
-    queue.put_nowait(output)
+    def _abort(self, queue: asyncio.Queue[Output], request_id: int, _: object) -> None:
+        self._client.abort(request_id)  # here, since the queue's reader may be held up by a slow client
+        queue.put_nowait(Output(request_id, finish_reason="abort"))

@@ -47,7 +47,7 @@ async def generate_route(manager: TokenizerManager, body: GenerateRequest) -> Fr
 async def abort_request(manager: TokenizerManager, body: AbortRequest) -> Frames:
     if not (body.rid or body.abort_all):
         raise RequestError("Give a rid, or abort_all.", param="rid")
-    yield {"aborted": manager.named_requests.abort(None if body.abort_all else body.rid)}
+    yield {"aborted": await manager.named_requests.abort(None if body.abort_all else body.rid)}
 
 
 def _prepare(
