@@ -9,10 +9,12 @@ from setuptools.command.build_ext import build_ext
 KERNELS = Path("sgl_mm/backends/cpu/kernels")
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-X86_FLAGS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+VNNI = [*AVX512, "-mavx512vnni"]
+X86_FLAGS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": [*VNNI, "-mavx512bf16"]}
 ISA_FLAGS = {"portable": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
 COMMON_FLAGS = [
     *("-std=c++17", "-O3", "-g0", "-fopenmp", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-wrapv"),
+    "-ffp-contract=off",  # only the fused multiply-adds that the source spells out, so that every path rounds alike
     "-Wno-uninitialized",  # GCC 12 raises it in its own intrinsics
     "-Wno-maybe-uninitialized",
 ]

@@ -42,6 +42,9 @@ class ServerArgs:
         "auto and bfloat16 store 16 bits, and multiply in 16 bits where the CPU can; float32 is float32 throughout",
         choices=("auto", "bfloat16", "float32"),
     )
+    quantization: str | None = _flag(
+        "model", None, "int8 rounds the weights to 8 bits at load, and multiplies integers", choices=("int8",)
+    )
     load_format: str = _flag("model", "auto", "dummy draws random weights", choices=("auto", "dummy"))
     context_length: int | None = _flag(
         "model", None, "tokens in a prompt and its reply (default: the model's limit)", type=_integer(2)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import bfloat16, float32
 
-from sgl_mm.backends.base import Activation, LinearSpec, LoraSpec, PagedLayout
+from sgl_mm.backends.base import Activation, LinearSpec, LoraSpec, Normed, PagedLayout
 from sgl_mm.backends.cpu import select
 from sgl_mm.backends.cpu.library import ISA_FLAGS, ISA_VARIABLE, cpu_has, usable_isas
 from sgl_mm.backends.cpu.native import NativeBackend
@@ -20,6 +20,8 @@ from sgl_mm.errors import StartupError
 ORACLE = ReferenceBackend(float32, float32)
 NATIVE = [NativeBackend(float32, storage, isa) for isa in usable_isas() for storage in (float32, bfloat16)]
 NATIVE += [NativeBackend(bfloat16, bfloat16, isa) for isa in usable_isas() if isa == "avx512_bf16"]
+INT8 = [NativeBackend(float32, bfloat16, isa, quantized=True) for isa in usable_isas()]
+INT8 += [NativeBackend(bfloat16, bfloat16, isa, quantized=True) for isa in usable_isas() if isa == "avx512_bf16"]
 OTHERS = [torch_backend(float32, float32), *(HybridBackend(b.dtype, bfloat16, usable_isas()[0]) for b in NATIVE[-1:])]
 
 
@@ -62,13 +64,65 @@ def test_the_install_built_every_kernel_that_this_cpu_runs(monkeypatch):
 def test_linear(backend, rows, inputs, outputs, activation, flags):
     gated, has_bias, has_residual, wide, narrow_checkpoint, has_update = flags
     width = outputs * (1 + gated)
-    weight = backend.stored((randn(width, inputs) / inputs**0.5).to(bfloat16 if narrow_checkpoint else float32))
+    weight = (randn(width, inputs) / inputs**0.5).to(backend.storage_dtype)
+    weight = weight.to(bfloat16 if narrow_checkpoint else float32)
     spec = LinearSpec(weight, randn(width, dtype=bfloat16) if has_bias else None, activation, gated, 0.75)
     x, residual = randn(rows, inputs, dtype=backend.dtype), randn(rows, outputs) if has_residual else None
     update = randn(rows, width) if has_update else None
     got = backend.linear(x, backend.pack_linear(spec), residual, update, wide=wide)
     assert got.dtype == (float32 if wide or has_residual else backend.dtype)
     assert_close(got, ORACLE.linear(x, ORACLE.pack_linear(spec), residual, update), backend.dtype)
+
+
+@each(NATIVE + OTHERS)
+@given(rows=st.sampled_from([1, 7, 200]), width=st.sampled_from([2, 15, 72, 576]), has_bias=st.booleans())
+def test_a_linear_takes_a_norm_in(backend, rows, width, has_bias):
+    x = Normed(randn(rows, width) * 3 + 2, randn(width), randn(width) if has_bias else None, 1e-2)
+    packed = backend.pack_linear(LinearSpec(randn(40, width) / width**0.5))
+    assert_close(backend.linear(x, packed), backend.linear(backend.computed(x), packed), backend.dtype)
+
+
+def relative_errors(got, expected):
+    return (got - expected).norm(dim=1) / expected.norm(dim=1)
+
+
+@each(INT8)
+@given(
+    rows=st.sampled_from([1, 2, 3, 5, 7, 13, 200]),
+    inputs=st.sampled_from([31, 64, 258, 1100]),
+    outputs=st.sampled_from([33, 64, 130]),
+    flags=st.tuples(*[st.booleans()] * 3),
+)
+def test_int8_linear_despite_outliers(backend, rows, inputs, outputs, flags):
+    gated, has_norm, has_update = flags
+    width = outputs * (1 + gated)
+    weight, x = randn(width, inputs) * torch.rand(width, 1) / inputs**0.5, randn(rows, inputs)
+    weight[:, 3] *= 30
+    x[:, 3], x[:, 20] = x[:, 3] / 30, x[:, 20] * 30
+    spec, x = LinearSpec(weight, randn(width) * 8, Activation.NONE, gated, 0.75), x.to(backend.dtype)
+    given = Normed(x.float(), torch.ones(inputs), None, 1e-5) if has_norm else x
+    extras = randn(rows, outputs), randn(rows, width) if has_update else None
+    got = backend.linear(given, backend.pack_linear(spec), *extras)
+    assert relative_errors(got, ORACLE.linear(given, ORACLE.pack_linear(spec), *extras)).max() < 0.03
+
+
+@each(INT8)
+@pytest.mark.parametrize("inputs", [64, 576, 32768])
+def test_int8_sums_neither_saturate_nor_overflow(backend, inputs):
+    """A lone value in each 64 is rotated into 64 of the full size, and rounds exactly."""
+    lone = torch.zeros(5, inputs)
+    lone[:, ::64] = torch.tensor([1, -1, 2.0**-40, 2.0**40, 0])[:, None]
+    got = backend.linear(lone.to(backend.dtype), backend.pack_linear(LinearSpec(lone)), wide=True)
+    torch.testing.assert_close(got, lone @ lone.T, atol=0, rtol=1e-3)
+
+
+@each(INT8)
+def test_int8_is_as_close_as_8_bits_allow_and_passes_faults_on(backend):
+    weight, x = randn(300, 768), randn(6, 768, dtype=backend.dtype)
+    x[4, 700], x[5, 9] = torch.nan, torch.inf
+    got = backend.linear(x, backend.pack_linear(LinearSpec(weight)), wide=True)
+    assert relative_errors(got[:4], x[:4].float() @ weight.T).max() < 0.014
+    assert not got[4:].isfinite().any()
 
 
 @each(NATIVE)
@@ -92,7 +146,7 @@ def test_lora(backend, ids, inputs):
     assert [bool(row.any()) for row in got] == [index in (0, 2) for index in ids]
 
 
-@each(NATIVE)
+@each(NATIVE + INT8)
 def test_a_row_of_a_linear_is_the_same_in_any_batch(backend):
     packed, x = backend.pack_linear(LinearSpec(randn(70, 700))), randn(230, 700, dtype=backend.dtype)
     whole = backend.linear(x, packed, wide=True)
@@ -225,21 +279,21 @@ def test_ragged_attention_takes_a_mask_or_a_bias(backend):
     assert_close(backend.ragged_attention(q, k, v, int32([0, 4, 7]), 1.0, own_key_only), v.flatten(1), backend.dtype)
 
 
-@each(NATIVE)
-@pytest.mark.parametrize(("width", "replayable"), [(16, True), (15, False)])
-def test_a_repeated_step_follows_its_new_inputs(backend, width, replayable):
-    packed, weight, calls = backend.pack_linear(LinearSpec(randn(width, width))), randn(width), []
+@each(NATIVE + INT8)
+@pytest.mark.parametrize("replayable", [True, False])
+def test_a_repeated_step_follows_its_new_inputs(backend, replayable):
+    packed, weight, calls = backend.pack_linear(LinearSpec(randn(15, 15))), randn(15), []
 
     def step(x, rows):
         for _ in range(3):
-            x = backend.linear(backend.norm(x, weight, None, 1e-5), packed, x)
+            x = backend.linear(Normed(x, weight, None, 1e-5), packed, x)
         return backend.take_rows(x, rows)
 
     for _ in range(3):
-        inputs = randn(4, width), torch.randperm(4).int()
+        inputs = randn(4, 15), torch.randperm(4, dtype=torch.int32 if replayable else torch.int64)
         got = backend.run_repeated(step, lambda inputs=inputs: calls.append(1) or step(*inputs), inputs)
         assert torch.equal(got, step(*inputs))
-    assert len(calls) == (1 if replayable else 3)  # an odd width is padded by a torch op
+    assert len(calls) == (1 if replayable else 3)  # int64 is narrowed by a torch op
 
 
 @each(NATIVE[:1])
@@ -261,6 +315,8 @@ def test_without_kernels_torch_runs_and_the_log_says_so(monkeypatch, caplog):
     monkeypatch.setenv(ISA_VARIABLE, "none")
     assert not isinstance(select.create_cpu_backend("auto"), NativeBackend)
     assert "compiler" in caplog.text
+    with pytest.raises(StartupError, match="int8 needs the native"):
+        select.create_cpu_backend("auto", "int8")
 
 
 def test_without_onednn_plain_torch_runs(monkeypatch):

@@ -157,23 +157,35 @@ def test_a_decoder_calls_only_backend_ops(request, family):
     assert strays == []
 
 
+def scored_logprobs(folder, **flags):
+    """Of the end of a prompt with each kind of media that the model takes."""
+    engine, media = LocalEngine(folder, **flags), {Modality.IMAGE: noise(0, 50, 30), Modality.AUDIO: sound(0, 9000)}
+    taken = [medium for kind, medium in media.items() if kind in engine.processor.placeholders]
+    prompt = engine.prompt(*taken, "What is this?")
+    (outputs,) = engine.run([prompt], 2, score_from=len(prompt.input_ids) - 20)
+    return np.array([token.logprob for output in outputs for token in output.scored])
+
+
 @pytest.mark.parametrize("family", ["qwen", "mllama", "phi4mm", "minicpm"])
 def test_bfloat16_arithmetic_stays_near_float32(request, monkeypatch, family):
     """On our kernels where the CPU has the instructions, and else on torch's."""
 
-    def logprobs(dtype):
-        engine = LocalEngine(request.getfixturevalue(family), dtype=dtype)
-        media = [noise(0, 50, 30), *[sound(0, 9000)] * (Modality.AUDIO in engine.processor.placeholders)]
-        prompt = engine.prompt(*media, "What is this?")
-        (outputs,) = engine.run([prompt], 2, score_from=len(prompt.input_ids) - 20)
-        return [token.logprob for output in outputs for token in output.scored]
-
-    exact = logprobs("float32")
+    folder = request.getfixturevalue(family)
+    exact = scored_logprobs(folder, dtype="float32")
     if "avx512_bf16" not in usable_isas():
         monkeypatch.setattr(
-            model_runner, "create_cpu_backend", lambda _: ReferenceBackend(torch.bfloat16, torch.bfloat16)
+            model_runner, "create_cpu_backend", lambda *_: ReferenceBackend(torch.bfloat16, torch.bfloat16)
         )
-    assert np.abs(np.subtract(logprobs("bfloat16"), exact)).mean() < 0.1
+    assert np.abs(scored_logprobs(folder, dtype="bfloat16") - exact).mean() < 0.1
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen", "mllama", "phi4mm", "minicpm", "granite", "ultravox"])
+def test_int8_stays_near_float32_and_chunks_change_no_bit(request, monkeypatch, family):
+    monkeypatch.setenv(ISA_VARIABLE, usable_isas()[0])  # which also keeps large batches from AMX
+    folder = request.getfixturevalue(family)
+    rounded = scored_logprobs(folder, quantization="int8")
+    assert 0 < np.abs(rounded - scored_logprobs(folder, dtype="float32")).mean() < 0.2
+    assert rounded.tolist() == scored_logprobs(folder, quantization="int8", chunked_prefill_size=5).tolist()
 
 
 @pytest.fixture

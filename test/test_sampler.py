@@ -3,17 +3,23 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from sgl_mm.backends.cpu.library import load_library, usable_isas
+from sgl_mm.backends.cpu.sampling import NativeRowSampler
+from sgl_mm.backends.sampling import RowSampler
 from sgl_mm.runner.plan import Chunk, Draw
-from sgl_mm.runner.sampler import sample
+from sgl_mm.runner.sampler import Sampler
 from sgl_mm.sampling_params import SamplingParams
 
 LOGITS = np.log([0.1, 0.4, 0.05, 0.25, 0.2]).tolist()
+ORACLE, NATIVE = RowSampler(), {isa: NativeRowSampler(load_library(isa)) for isa in usable_isas()}
 
 
 def draw(logits, position=0, history=(), **params):
     chunk = Chunk(0, 0, [0], b"", [], SamplingParams(9, **params), 0, [], Draw(position, list(history)))
-    return sample(torch.tensor([logits]), [chunk], rules=None)[0]
+    return Sampler(next(iter(NATIVE.values()), ORACLE), rules=None)(torch.tensor([logits]), [chunk])[0]
 
 
 @pytest.mark.parametrize(
@@ -38,6 +44,38 @@ def test_draws_follow_the_distribution(params, weights):
     counts = Counter(draw(LOGITS, position, **{"temperature": 1.0, **params}).drawn.id for position in range(3000))
     assert set(counts) == set(np.flatnonzero(weights))
     assert [counts[token] / 3000 for token in range(5)] == pytest.approx(np.divide(weights, sum(weights)), abs=0.03)
+
+
+@pytest.mark.parametrize("isa", NATIVE)
+@settings(max_examples=300)
+@given(
+    seed=st.integers(0, 999),
+    size=st.sampled_from([1, 5, 255, 257, 3000]),
+    spread=st.sampled_from([0, 0.5, 4, 40]),
+    params=st.builds(
+        SamplingParams,
+        st.just(1),
+        temperature=st.sampled_from([1e-4, 0.7, 50]),
+        top_k=st.sampled_from([0, 2, 300, 10**30]),
+        top_p=st.sampled_from([0, 0.31416, 0.94248, 1]),
+        min_p=st.sampled_from([0, 0.05, 1]),
+    ),
+)
+def test_the_kernels_draw_what_numpy_draws(isa, seed, size, spread, params):
+    random, native = np.random.default_rng(seed), NATIVE[isa]
+    logits = (random.normal(size=size) * spread).astype(np.float32)
+    logits[1:][random.random(size - 1) < 0.3] = -np.inf
+    assert native.log_total(logits) == pytest.approx(ORACLE.log_total(logits), abs=1e-5)
+    assert logits[native.best(logits, 20)].tolist() == logits[ORACLE.best(logits, 20)].tolist()
+    uniform = random.random()
+    # Either may round the other way at a border, and keep other tokens of a tie.
+    near = [logits[ORACLE.draw(logits, params, np.clip(uniform + error, 0, 1))] for error in (-1e-6, 0, 1e-6)]
+    assert logits[native.draw(logits, params, uniform)] in near
+    assert all(np.isfinite(logits[native.draw(logits, params, end)]) for end in (0, 1 - 2**-53))
+
+
+def test_a_penalty_past_the_range_of_float32_still_draws():
+    assert draw([1.0, 2.0, 3.0], 1, [0], temperature=1.0, repetition_penalty=1e-100).drawn.id == 0
 
 
 def test_top_p_reaches_far_into_a_flat_vocabulary():

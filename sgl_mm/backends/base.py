@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sgl_mm.backends.sampling import RowSampler
+
 
 class Activation(Enum):
     """The values are the names that checkpoints' configs use."""
@@ -41,6 +43,20 @@ class LoraSpec:
     down: Tensor  # [rank, inputs]
     up: Tensor  # [outputs, rank]
     scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class Normed:
+    """The arguments of a `norm` that is left to the linear behind it."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.x.shape
 
 
 @dataclass(frozen=True)
@@ -77,14 +93,15 @@ def bounds_of(lengths: Iterable[int]) -> Tensor:
 
 class Backend(ABC):
     name: str
+    row_sampler = RowSampler()
 
     def __init__(self, dtype: torch.dtype, storage_dtype: torch.dtype) -> None:
         self.dtype = dtype  # of the inputs to matrix products; sums are always float32
         self.storage_dtype = storage_dtype  # of weights, keys and values
 
-    def stored(self, weight: Tensor) -> Tensor:
-        """A weight in the narrowest type allowed. bfloat16 widens exactly, so it may always stay."""
-        return weight if weight.dtype == torch.bfloat16 else weight.to(self.storage_dtype)
+    def computed(self, x: Tensor | Normed) -> Tensor:
+        """For an op that can't take a norm in."""
+        return self.norm(x.x, x.weight, x.bias, x.eps) if isinstance(x, Normed) else x
 
     def allocate_kv(self, slots: int, kv_heads: int, head_dim: int) -> KVCache:
         """Left unwritten, so that the system backs only the slots that get used."""
@@ -104,7 +121,7 @@ class Backend(ABC):
     @abstractmethod
     def linear(
         self,
-        x: Tensor,
+        x: Tensor | Normed,
         packed: Any,
         residual: Tensor | None = None,
         update: Tensor | None = None,

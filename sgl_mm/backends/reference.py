@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sgl_mm.backends.base import Activation, Backend, KVCache, LinearSpec, LoraSpec, PagedLayout
+from sgl_mm.backends.base import Activation, Backend, KVCache, LinearSpec, LoraSpec, Normed, PagedLayout
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
@@ -31,14 +31,14 @@ class ReferenceBackend(Backend):
 
     def linear(
         self,
-        x: Tensor,
+        x: Tensor | Normed,
         packed: Any,
         residual: Tensor | None = None,
         update: Tensor | None = None,
         *,
         wide: bool = False,
     ) -> Tensor:
-        y = functional.linear(x.to(self.dtype), packed.weight, packed.bias)
+        y = functional.linear(self.computed(x).to(self.dtype), packed.weight, packed.bias)
         return self._finish_linear(y if update is None else y + update, packed, residual, wide)
 
     def _finish_linear(self, y: Tensor, spec: LinearSpec, residual: Tensor | None, wide: bool) -> Tensor:

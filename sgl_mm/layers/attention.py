@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sgl_mm.backends.base import Backend, KVCache, PagedLayout
+from sgl_mm.backends.base import Backend, KVCache, Normed, PagedLayout
 from sgl_mm.layers.linear import Linear
 
 _QKV = ("q_proj", "k_proj", "v_proj")
@@ -48,7 +48,7 @@ class PagedAttention(nn.Module):
         self.backend, self.cache_index, self.scale = qkv_proj.backend, cache_index, scale
         self.qkv_proj, self.o_proj = qkv_proj, o_proj
 
-    def forward(self, x: Tensor, residual: Tensor, context: AttentionContext) -> Tensor:
+    def forward(self, x: Tensor | Normed, residual: Tensor, context: AttentionContext) -> Tensor:
         cache, layout = context.caches[self.cache_index], context.layout
         qkv = self.qkv_proj(x, None, context.adapters, wide=True)  # so that it is rounded once, after the rotation
         q = self.backend.rotary_kv_write(qkv, context.cos_sin, cache, context.write_slots)
@@ -69,7 +69,7 @@ class CrossAttention(nn.Module):
         no_angles = torch.empty(len(encoded), 0)
         self.backend.rotary_kv_write(self.kv_proj(encoded, wide=True), no_angles, caches[self.cache_index], slots)
 
-    def forward(self, x: Tensor, residual: Tensor, context: AttentionContext) -> Tensor:
+    def forward(self, x: Tensor | Normed, residual: Tensor, context: AttentionContext) -> Tensor:
         cross = context.cross
         assert cross
         q = self.q_proj(x, None, context.adapters)
@@ -99,7 +99,7 @@ class EncoderAttention(nn.Module):
 
     def forward(
         self,
-        x: Tensor,
+        x: Tensor | Normed,
         residual: Tensor,
         sequences: Tensor | PagedLayout,
         *,
@@ -110,8 +110,8 @@ class EncoderAttention(nn.Module):
         if cos_sin is None:
             q, k, v = self.qkv_proj(x).unflatten(1, (3, self.heads, -1)).unbind(1)
         else:
-            k, v = torch.empty(2, len(x), self.heads, x.shape[1] // self.heads, dtype=self.backend.dtype)
-            rows = torch.arange(len(x), dtype=torch.int32)
+            k, v = torch.empty(2, x.shape[0], self.heads, x.shape[1] // self.heads, dtype=self.backend.dtype)
+            rows = torch.arange(x.shape[0], dtype=torch.int32)
             q = self.backend.rotary_kv_write(self.qkv_proj(x, wide=True), cos_sin, KVCache(k, v), rows)
         if isinstance(sequences, PagedLayout):
             attended = self.backend.cross_attention(q.flatten(1), KVCache(k, v), sequences, self.scale)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sgl_mm.backends.base import Activation, Backend, LinearSpec, LoraSpec
+from sgl_mm.backends.base import Activation, Backend, LinearSpec, LoraSpec, Normed
 from sgl_mm.layers.base import Shape, WeightedLayer
 
 
@@ -74,10 +74,13 @@ class Linear(WeightedLayer):
         self.lora = self.backend.pack_lora(specs) if any(specs) else None
 
     def forward(
-        self, x: Tensor, residual: Tensor | None = None, adapters: Tensor | None = None, *, wide: bool = False
+        self, x: Tensor | Normed, residual: Tensor | None = None, adapters: Tensor | None = None, *, wide: bool = False
     ) -> Tensor:
         """`adapters` has an adapter's id for each row, or -1."""
-        update = None if self.lora is None or adapters is None else self.backend.lora(x, self.lora, adapters)
+        update = None
+        if self.lora is not None and adapters is not None:
+            x = self.backend.computed(x)
+            update = self.backend.lora(x, self.lora, adapters)
         return self.backend.linear(x, self.packed, residual, update, wide=wide)
 
     def _fuse(self, adapter: LoraWeights) -> LoraSpec | None:

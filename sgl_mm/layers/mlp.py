@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from sgl_mm.backends.base import Activation, Backend
+from sgl_mm.backends.base import Activation, Backend, Normed
 from sgl_mm.layers.linear import Linear
 
 
@@ -12,7 +12,7 @@ class MLP(nn.Module):
         self.fc1 = Linear(backend, width, hidden, bias=True, activation=activation)
         self.fc2 = Linear(backend, hidden, width, bias=True)
 
-    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+    def forward(self, x: Tensor | Normed, residual: Tensor) -> Tensor:
         return self.fc2(self.fc1(x), residual)
 
 
@@ -54,5 +54,5 @@ class GatedMLP(nn.Module):
         self.gate_up_proj = Linear(backend, width, sizes, bias=bias, activation=activation, gate=0)
         self.down_proj = Linear(backend, hidden, width, bias=bias, scale=scale)
 
-    def forward(self, x: Tensor, residual: Tensor, adapters: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor | Normed, residual: Tensor, adapters: Tensor | None = None) -> Tensor:
         return self.down_proj(self.gate_up_proj(x, None, adapters), residual, adapters)

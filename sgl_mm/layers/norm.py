@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from sgl_mm.backends.base import Backend
+from sgl_mm.backends.base import Backend, Normed
 from sgl_mm.layers.base import Shape, WeightedLayer
 
 
@@ -25,6 +25,10 @@ class RMSNorm(WeightedLayer):
 
     def forward(self, x: Tensor, *, wide: bool = False) -> Tensor:
         return self.backend.norm(x, self.weight, self.bias, self.eps, wide=wide)
+
+    def fused(self, x: Tensor) -> Normed:
+        """For a linear to compute, in the same pass as its product."""
+        return Normed(x, self.weight, self.bias, self.eps)
 
 
 class LayerNorm(RMSNorm):

@@ -57,7 +57,7 @@ class Decoder(nn.Module, ABC):
         return x
 
     def logits(self, states: Tensor, rows: Tensor) -> Tensor:
-        return self.lm_head(self.norm(self.lm_head.backend.take_rows(states, rows)), wide=True)
+        return self.lm_head(self.norm.fused(self.lm_head.backend.take_rows(states, rows)), wide=True)
 
     def store_cross(self, encoded: Tensor, caches: list[KVCache], slots: Tensor) -> None:
         """Project an encoder's rows into each layer's cross-KV pool."""

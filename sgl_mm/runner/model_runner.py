@@ -22,7 +22,7 @@ from sgl_mm.runner.forward_batch import ForwardBatch
 from sgl_mm.runner.kv_pool import choose_capacity
 from sgl_mm.runner.loader import load_model
 from sgl_mm.runner.plan import Chunk, ChunkResult, StepPlan, StepResult
-from sgl_mm.runner.sampler import NOT_FINITE, sample
+from sgl_mm.runner.sampler import NOT_FINITE, Sampler
 from sgl_mm.server_args import ServerArgs
 
 logger = logging.getLogger(__name__)
@@ -42,13 +42,14 @@ class ModelRunner:
         self._kv_pool = [allocate(capacity.kv_slots) for _ in range(shape.layers)]
         self._cross_pool = [allocate(capacity.cross_slots) for _ in range(shape.cross_layers)]
         self._adapter_ids = {name: index for index, name in enumerate([None, *model.adapters], -1)}
+        self._sample = Sampler(backend.row_sampler, model.apply_rules)
         self._results: deque[StepResult] = deque()
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, args: ServerArgs) -> "ModelRunner":
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), cpu_quota()))
-        backend = create_cpu_backend(args.dtype)
+        backend = create_cpu_backend(args.dtype, args.quantization)
         runner = cls(load_model(checkpoint, backend, dummy=args.load_format == "dummy"), backend, args)
         logger.info(
             "Running on %s: %s arithmetic, %d threads, room for %d tokens.",
@@ -113,9 +114,9 @@ class ModelRunner:
                 lambda: decoder.logits(decoder(embeddings, context), batch.logit_rows),
                 (embeddings, cos_sin, *batch.decoder_inputs()),
             )
-            return StepResult(sample(logits, chunks, self.model.apply_rules), failures)
+            return StepResult(self._sample(logits, chunks), failures)
         states = decoder(embeddings, context)
-        results = sample(decoder.logits(states, batch.logit_rows), chunks, self.model.apply_rules)
+        results = self._sample(decoder.logits(states, batch.logit_rows), chunks)
         for index, end in enumerate(batch.layout.query_bounds[1:].tolist()):
             if chunks[index].pools:
                 results[index] = _pooled(decoder.norm(states[end - 1 : end], wide=True)[0])

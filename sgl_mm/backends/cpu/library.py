@@ -3,7 +3,7 @@
 import ctypes
 import importlib.util
 import os
-from ctypes import c_float, c_int64, c_void_p
+from ctypes import c_double, c_float, c_int64, c_void_p
 
 import torch
 
@@ -12,31 +12,44 @@ from sgl_mm.errors import StartupError
 ISA_VARIABLE = "SGL_MM_MAX_ISA"
 _AVX2 = ("avx2", "fma3")
 _AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
+_VNNI = (*_AVX512, "avx512_vnni")
 # Best first, each with the CPU flags that it needs.
-ISA_FLAGS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx2": _AVX2, "portable": ()}
+ISA_FLAGS = {
+    "avx512_bf16": (*_VNNI, "avx512_bf16"),
+    "avx512_vnni": _VNNI,
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "portable": (),
+}
 
-# Of kernels/api.h, with a letter per argument: pointer, integer or float.
+# Of kernels/api.h, with a letter per argument: pointer, integer, float or double.
 SIGNATURES = {
-    "linear": "ppiipipp",
+    "linear": "ppiipippppf",
     "attention": "piippiiippppiiiiif",
     "norm": "ppppiiif",
     "rotary_kv_write": "ppipippiiipiiii",
     "take_rows": "ppiip",
     "lora": "pppiiipi",
     "replay": "pi",
+    "plan_weight": "ppp",
+    "pack_weight": "ppip",
+    "log_total": "pip",
+    "best_tokens": "piip",
+    "draw_token": "pifidfdp",
 }
-_C_TYPES = {"p": c_void_p, "i": c_int64, "f": c_float}
+_C_TYPES = {"p": c_void_p, "i": c_int64, "f": c_float, "d": c_double}
 
 
 class Weight(ctypes.Structure):
-    """`Weight` of kernels/linear.cpp."""
+    """`Weight` of kernels/weight.h."""
 
     _fields_ = (
         ("panels", c_void_p),
-        ("bias", c_void_p),
+        ("terms", c_void_p),
         ("inputs", c_int64),
         ("outputs", c_int64),
-        ("is_bf16", c_int64),
+        ("depth", c_int64),
+        ("value_bytes", c_int64),
         ("gated", c_int64),
         ("activation", c_int64),
         ("scale", c_float),

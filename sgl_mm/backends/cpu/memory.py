@@ -18,15 +18,15 @@ class WeightArena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        size = tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+    def take(self, nbytes: int) -> Tensor:
+        size = nbytes + -nbytes % _ALIGNMENT
         if size > len(self._free):
             block = mmap.mmap(-1, max(size, _ARENA_BLOCK_BYTES), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and they can be off
                 block.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(block, dtype=torch.uint8)
-        place, self._free = self._free[: tensor.nbytes], self._free[size:]
-        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        place, self._free = self._free[:nbytes], self._free[size:]
+        return place
 
 
 def keep_freed_memory() -> None:

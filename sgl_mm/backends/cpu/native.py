@@ -1,52 +1,28 @@
 """The ops on our own kernels. Shapes and types are checked here, since the kernels trust their pointers."""
 
-import ctypes
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, bfloat16, float32, int32
-from torch.nn import functional
 
-from sgl_mm.backends.base import Activation, KVCache, LinearSpec, LoraSpec, PagedLayout
-from sgl_mm.backends.cpu.library import Weight, load_library
-from sgl_mm.backends.cpu.memory import WeightArena
+from sgl_mm.backends.base import KVCache, LinearSpec, LoraSpec, Normed, PagedLayout
+from sgl_mm.backends.cpu.library import load_library
+from sgl_mm.backends.cpu.packing import Packer
+from sgl_mm.backends.cpu.sampling import NativeRowSampler
 from sgl_mm.backends.cpu.tape import BufferPool, Recorder, Tape
 from sgl_mm.backends.reference import ReferenceBackend
 
-ACTIVATION_CODES = (
-    Activation.NONE,
-    Activation.SILU,
-    Activation.GELU,
-    Activation.GELU_TANH,
-    Activation.RELU,
-    Activation.SIGMOID,
-)
-
-
-@dataclass(frozen=True, slots=True)
-class PackedLinear:
-    inputs: int
-    outputs: int
-    address: int  # of a `Weight`
-    owned: tuple[Weight, Tensor, Tensor]  # keeps alive what the address leads to
-
-
-@dataclass(frozen=True, slots=True)
-class PackedLora:
-    table: Tensor  # a row per adapter: an `Adapter` of kernels/api.h
-    owned: list[PackedLinear]  # a down and an up matrix for each adapter that has them
-
 
 class NativeBackend(ReferenceBackend):
-    def __init__(self, dtype: torch.dtype, storage_dtype: torch.dtype, isa: str) -> None:
+    def __init__(self, dtype: torch.dtype, storage_dtype: torch.dtype, isa: str, *, quantized: bool = False) -> None:
         super().__init__(dtype, storage_dtype)
         if dtype == bfloat16 and (isa != "avx512_bf16" or storage_dtype != bfloat16):
             raise ValueError("bfloat16 arithmetic needs the avx512_bf16 kernels and bfloat16 storage")
-        self.name = f"native {isa} kernels"
+        self.name = f"native {isa} kernels" + " on int8 weights" * quantized
         self._kernels: Any = load_library(isa)
-        self._arena = WeightArena()
+        self._packer, self._quantized = Packer(self._kernels, storage_dtype), quantized
+        self.row_sampler = NativeRowSampler(self._kernels)
         self._is_bf16 = dtype == bfloat16
         self._empty: Callable[..., Tensor] = torch.empty
         self._pool = BufferPool()
@@ -73,48 +49,18 @@ class NativeBackend(ReferenceBackend):
         if isinstance(self._kernels, Recorder):
             self._kernels.is_complete = False
 
-    def _dense(self, x: Tensor, dtype: torch.dtype, padding: int = 0) -> Tensor:
-        if x.dtype == dtype and x.is_contiguous() and not padding:
+    def _dense(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if x.dtype == dtype and x.is_contiguous():
             return x
         self._note_torch_op()
-        return (functional.pad(x, (0, padding)) if padding else x).to(dtype).contiguous()
+        return x.to(dtype).contiguous()
 
     def pack_linear(self, spec: LinearSpec) -> Any:
-        return self._pack(spec)
-
-    def _pack(self, spec: LinearSpec) -> PackedLinear:
-        weight = self.stored(spec.weight)
-        rows, inputs = weight.shape
-        outputs = rows // 2 if spec.gated else rows
-        if inputs % 2:
-            weight = functional.pad(weight, (0, 1))
-        words = self._into_panels(weight.contiguous().view(int32), spec.gated).transpose(1, 2)
-        panels = self._arena.copy(words)
-        bias = torch.zeros(rows) if spec.bias is None else spec.bias.float()
-        bias = self._arena.copy(self._into_panels(bias[:, None], spec.gated))
-        header = Weight(
-            panels.data_ptr(),
-            bias.data_ptr(),
-            weight.shape[1],
-            outputs,
-            weight.dtype == bfloat16,
-            spec.gated,
-            ACTIVATION_CODES.index(spec.activation),
-            spec.scale,
-        )
-        return PackedLinear(inputs, outputs, ctypes.addressof(header), (header, panels, bias))
-
-    def _into_panels(self, matrix: Tensor, gated: bool) -> Tensor:
-        """[outputs, n] -> [panels, panel width, n]; a gated panel takes half its rows from each half."""
-        halves = matrix.unflatten(0, (2 if gated else 1, -1))
-        width = self._kernels.panel_width() // len(halves)
-        if missing := -halves.shape[1] % width:
-            halves = functional.pad(halves, (0, 0, 0, missing))
-        return halves.unflatten(1, (-1, width)).transpose(0, 1).flatten(1, 2)
+        return self._packer.linear(spec, quantized=self._quantized)
 
     def linear(
         self,
-        x: Tensor,
+        x: Tensor | Normed,
         packed: Any,
         residual: Tensor | None = None,
         update: Tensor | None = None,
@@ -124,7 +70,10 @@ class NativeBackend(ReferenceBackend):
         rows, inputs = x.shape
         if inputs != packed.inputs or (residual is not None and residual.shape != (rows, packed.outputs)):
             raise ValueError(f"the input or the residual does not fit a {packed.outputs}x{packed.inputs} weight")
-        x = self._dense(x, self.dtype, padding=inputs % 2)
+        if isinstance(x, Normed):
+            norm, x = _norm_arguments(inputs, x.weight, x.bias, x.eps), self._dense(x.x, float32)
+        else:
+            norm, x = (None, None, 0.0), self._dense(x, self.dtype)
         residual = None if residual is None else self._dense(residual, float32)
         if update is not None and (update.shape[0] != rows or update.dtype != float32 or not update.is_contiguous()):
             raise ValueError("the update must come from `lora`, for the same rows")
@@ -139,25 +88,18 @@ class NativeBackend(ReferenceBackend):
             dtype == bfloat16,
             _address(residual),
             _address(update),
+            *norm,
         )
         return out
 
     def pack_lora(self, adapters: Sequence[LoraSpec | None]) -> Any:
-        table, owned = torch.zeros(len(adapters), 3, dtype=torch.int64), list[PackedLinear]()
-        for row, spec in zip(table, adapters, strict=True):
-            if spec:
-                odd = len(spec.down) % 2
-                down = self._pack(LinearSpec(functional.pad(spec.down, (0, 0, 0, odd))))
-                up = self._pack(LinearSpec(functional.pad(spec.up, (0, odd)), scale=spec.scale))
-                row[:] = torch.tensor([down.address, up.address, down.outputs])
-                owned += down, up
-        return PackedLora(table, owned)
+        return self._packer.lora(adapters)
 
     def lora(self, x: Tensor, packed: Any, adapters: Tensor) -> Tensor:
         (rows, inputs), (down, up, *_) = x.shape, packed.owned
         if inputs != down.inputs or adapters.shape != (rows,):
             raise ValueError(f"each row needs {down.inputs} inputs and an adapter's id")
-        x, adapters = self._dense(x, self.dtype, padding=inputs % 2), self._dense(adapters, int32)
+        x, adapters = self._dense(x, self.dtype), self._dense(adapters, int32)
         out = self._empty(rows, up.outputs, dtype=float32)
         self._kernels.lora(
             packed.table.data_ptr(),
@@ -172,12 +114,9 @@ class NativeBackend(ReferenceBackend):
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, *, wide: bool = False) -> Tensor:
         rows, width = x.shape
-        if weight.shape != (width,) or weight.dtype != float32:
-            raise ValueError(f"a norm over {width} values needs as many float32 weights")
+        *parameters, eps = _norm_arguments(width, weight, bias, eps)
         x, out = self._dense(x, float32), self._empty(rows, width, dtype=float32 if wide else self.dtype)
-        self._kernels.norm(
-            x.data_ptr(), weight.data_ptr(), _address(bias), out.data_ptr(), out.dtype == bfloat16, rows, width, eps
-        )
+        self._kernels.norm(x.data_ptr(), *parameters, out.data_ptr(), out.dtype == bfloat16, rows, width, eps)
         return out
 
     def rotary_kv_write(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, slots: Tensor) -> Tensor:
@@ -243,6 +182,14 @@ class NativeBackend(ReferenceBackend):
         out = self._empty(rows.shape[0], x.shape[1], dtype=x.dtype)
         self._kernels.take_rows(x.data_ptr(), rows.data_ptr(), rows.shape[0], x.shape[1] * x.itemsize, out.data_ptr())
         return out
+
+
+def _norm_arguments(
+    width: int, weight: Tensor, bias: Tensor | None, eps: float
+) -> tuple[int | None, int | None, float]:
+    if weight.shape != (width,) or weight.dtype != float32:
+        raise ValueError(f"a norm over {width} values needs as many float32 weights")
+    return weight.data_ptr(), _address(bias), eps
 
 
 def _address(x: Tensor | None) -> int | None:

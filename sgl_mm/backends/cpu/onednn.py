@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgl_mm.backends.base import Activation, LinearSpec
+from sgl_mm.backends.base import Activation, LinearSpec, Normed
 from sgl_mm.backends.cpu.native import NativeBackend
 from sgl_mm.backends.reference import ReferenceBackend
 
@@ -33,7 +33,7 @@ class OneDnnBackend(ReferenceBackend):
 
     def linear(
         self,
-        x: Tensor,
+        x: Tensor | Normed,
         packed: Any,
         residual: Tensor | None = None,
         update: Tensor | None = None,
@@ -42,7 +42,8 @@ class OneDnnBackend(ReferenceBackend):
     ) -> Tensor:
         fuses = update is None and not packed.gated
         fused = packed.activation if fuses else Activation.NONE
-        y = torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), packed.weight, packed.bias, *_FUSED_ACTIVATIONS[fused])
+        x = self.computed(x).to(self.dtype)
+        y = torch.ops.mkldnn._linear_pointwise(x, packed.weight, packed.bias, *_FUSED_ACTIVATIONS[fused])
         left = replace(packed, activation=Activation.NONE) if fuses else packed
         return self._finish_linear(y if update is None else y + update, left, residual, wide)
 
@@ -66,8 +67,8 @@ class _TwicePacked:
 class HybridBackend(NativeBackend):
     """For CPUs with matrix units that our kernels don't use: large products go to torch, at a second copy's cost."""
 
-    def __init__(self, dtype: torch.dtype, storage_dtype: torch.dtype, isa: str) -> None:
-        super().__init__(dtype, storage_dtype, isa)
+    def __init__(self, dtype: torch.dtype, storage_dtype: torch.dtype, isa: str, *, quantized: bool = False) -> None:
+        super().__init__(dtype, storage_dtype, isa, quantized=quantized)
         self._large = torch_backend(dtype, storage_dtype)
         self.name += f", with {self._large.name} for large batches"
 
@@ -76,14 +77,14 @@ class HybridBackend(NativeBackend):
 
     def linear(
         self,
-        x: Tensor,
+        x: Tensor | Normed,
         packed: Any,
         residual: Tensor | None = None,
         update: Tensor | None = None,
         *,
         wide: bool = False,
     ) -> Tensor:
-        if len(x) >= _LARGE_BATCH_ROWS:
+        if x.shape[0] >= _LARGE_BATCH_ROWS:
             self._note_torch_op()
             return self._large.linear(x, packed.large, residual, update, wide=wide)
         return super().linear(x, packed.small, residual, update, wide=wide)

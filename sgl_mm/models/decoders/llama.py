@@ -35,8 +35,8 @@ class LlamaLayer(nn.Module):
         )
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
-        x = self.self_attn(self.input_layernorm(x), x, context)
-        return self.mlp(self.post_attention_layernorm(x), x, context.adapters)
+        x = self.self_attn(self.input_layernorm.fused(x), x, context)
+        return self.mlp(self.post_attention_layernorm.fused(x), x, context.adapters)
 
 
 class LlamaDecoder(Decoder):
@@ -48,7 +48,7 @@ class LlamaDecoder(Decoder):
         super().__init__()
         width, vocab_size = config.hidden_size, config.vocab_size
         self.embedding_multiplier = config.embedding_multiplier
-        self.embed_tokens = Embedding(backend, vocab_size, width)
+        self.embed_tokens = Embedding(vocab_size, width)
         self.rotary = Rotary(config.head_size, config.rope)
         self.layers = nn.ModuleList(
             layers or [LlamaLayer(backend, config, index) for index in range(config.num_hidden_layers)]

@@ -23,7 +23,7 @@ class HalfFeedForward(nn.Module):
         self.down_proj = Linear(backend, hidden, width, bias=True, scale=0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.up_proj(self.pre_norm(x)), x)
+        return self.down_proj(self.up_proj(self.pre_norm.fused(x)), x)
 
 
 class BlockAttention(nn.Module):
@@ -35,11 +35,11 @@ class BlockAttention(nn.Module):
         self.backend, self.config = backend, config
         self.pre_norm = LayerNorm(backend, width, NORM_EPS)
         self.to_qkv = Linear(backend, width, {"to_q": inner, "to_kv": 2 * inner})
-        self.rel_pos_emb = Embedding(backend, 2 * config.max_pos_emb + 1, config.dim_head)
+        self.rel_pos_emb = Embedding(2 * config.max_pos_emb + 1, config.dim_head)
         self.to_out = Linear(backend, inner, width, bias=True)
 
     def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
-        qkv = self.to_qkv(self.pre_norm(x)).unflatten(1, (3, self.config.num_heads, -1))
+        qkv = self.to_qkv(self.pre_norm.fused(x)).unflatten(1, (3, self.config.num_heads, -1))
         blocks = [block for clip in qkv.split(lengths) for block in clip.split(self.config.context_size)]
         return self.to_out(torch.cat([self._attend(*block.unbind(1)) for block in blocks]), x)
 
@@ -65,7 +65,7 @@ class Convolution(nn.Module):
     def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
         (kernel,), (mean, variance, weight, bias) = self.depth_conv.values, self.batch_norm.values
         margins = (kernel.shape[2] // 2, (kernel.shape[2] - 1) // 2)
-        clips = self.up_conv(self.norm(x), wide=True).split(lengths)
+        clips = self.up_conv(self.norm.fused(x), wide=True).split(lengths)
         mixed = torch.cat(
             [functional.conv1d(functional.pad(c.T, margins), kernel, groups=len(kernel)).T for c in clips]
         )

@@ -76,7 +76,7 @@ class MllamaDecoder(LlamaDecoder):
             for index in range(config.num_hidden_layers)
         ]
         super().__init__(backend, config, tied=False, layers=layers)
-        self.embed_tokens = Embedding(backend, config.vocab_size + UNSCORED_TOKENS, config.hidden_size)
+        self.embed_tokens = Embedding(config.vocab_size + UNSCORED_TOKENS, config.hidden_size)
         self.shape = replace(self.shape, cross_layers=next(cross), cross_length=image_tokens)
 
     def store_cross(self, encoded: Tensor, caches: list[KVCache], slots: Tensor) -> None:

@@ -32,8 +32,8 @@ class TowerLayer(nn.Module):
             self.mlp.fc2 = GatedOutput(backend, hidden, {"fc2": width}, "gate_ffn", bias=True)
 
     def forward(self, x: Tensor, layout: PagedLayout) -> Tensor:
-        x = self.self_attn(self.input_layernorm(x), x, layout)
-        return self.mlp(self.post_attention_layernorm(x), x)
+        x = self.self_attn(self.input_layernorm.fused(x), x, layout)
+        return self.mlp(self.post_attention_layernorm.fused(x), x)
 
 
 class Stack(nn.Module):
@@ -48,9 +48,7 @@ class TileTable(nn.Module):
     def __init__(self, backend: Backend, config: VisionConfig, vectors: int, name: str = "embedding") -> None:
         super().__init__()
         self.shape, self.name = (config.max_num_tiles, vectors, config.hidden_size), name
-        self.add_module(
-            name, Embedding(backend, len(config.supported_aspect_ratios) + 1, torch.Size(self.shape).numel())
-        )
+        self.add_module(name, Embedding(len(config.supported_aspect_ratios) + 1, torch.Size(self.shape).numel()))
         self.gate = Tensors({"": (1,)})
 
     @property

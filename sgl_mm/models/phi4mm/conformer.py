@@ -48,7 +48,7 @@ class HalfFeedForward(nn.Module):
         self.down = Linear(backend, hidden, {"net.2": width}, bias=True, scale=0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.up(self.layer_norm(x)), x)
+        return self.down(self.up(self.layer_norm.fused(x)), x)
 
 
 class Convolution(nn.Module):
@@ -63,7 +63,7 @@ class Convolution(nn.Module):
         self.ext_pw_conv_1d = Linear(backend, (width, 1), width, bias=True)
 
     def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
-        first, second = (self.up(self.layer_norm(x), wide=True) + torch.cat(self.glu.values, 1).flatten()).chunk(
+        first, second = (self.up(self.layer_norm.fused(x), wide=True) + torch.cat(self.glu.values, 1).flatten()).chunk(
             2, dim=1
         )
         kernel, bias = self.dw_sep_conv_1d.values
@@ -86,7 +86,7 @@ class ConformerLayer(nn.Module):
 
     def forward(self, x: Tensor, lengths: list[int], biases: Sequence[Tensor]) -> Tensor:
         x = self.feed_forward_in(x)
-        x = self.self_attn(self.layer_norm_att(x), x, bounds_of(lengths), biases=biases)
+        x = self.self_attn(self.layer_norm_att.fused(x), x, bounds_of(lengths), biases=biases)
         return self.layer_norm(self.feed_forward_out(self.conv(x, lengths)), wide=True)
 
 

@@ -27,8 +27,8 @@ class Block(nn.Module):
         self.mlp = GatedMLP(backend, width, config.intermediate_size, Activation(config.hidden_act), bias=True)
 
     def forward(self, x: Tensor, bounds: Tensor, cos_sin: Tensor) -> Tensor:
-        x = self.attn(self.norm1(x), x, bounds, cos_sin=cos_sin)
-        return self.mlp(self.norm2(x), x)
+        x = self.attn(self.norm1.fused(x), x, bounds, cos_sin=cos_sin)
+        return self.mlp(self.norm2.fused(x), x)
 
 
 class _Sorted(NamedTuple):

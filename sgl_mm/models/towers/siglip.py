@@ -22,7 +22,7 @@ class SiglipEmbeddings(nn.Module):
         super().__init__()
         self.patch_size, self.side = config.patch_size, config.image_size // config.patch_size
         self.patch_embedding = Linear(backend, (3, self.patch_size, self.patch_size), config.hidden_size, bias=True)
-        self.position_embedding = Embedding(backend, self.side**2, config.hidden_size)
+        self.position_embedding = Embedding(self.side**2, config.hidden_size)
 
     def forward(self, pixels: Tensor, extent: Extent | None) -> tuple[Tensor, Tensor]:
         """A row per patch, and the numbers of those that are no padding."""
@@ -53,8 +53,8 @@ class SiglipLayer(nn.Module):
         self.mlp = MLP(backend, width, config.intermediate_size, Activation(config.hidden_act))
 
     def forward(self, x: Tensor, sequences: Tensor | PagedLayout) -> Tensor:
-        x = self.self_attn(self.layer_norm1(x), x, sequences)
-        return self.mlp(self.layer_norm2(x), x)
+        x = self.self_attn(self.layer_norm1.fused(x), x, sequences)
+        return self.mlp(self.layer_norm2.fused(x), x)
 
 
 class SiglipTower(nn.Module):

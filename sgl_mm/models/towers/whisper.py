@@ -28,7 +28,7 @@ class WhisperBlock(nn.Module):
         self.fc2 = Linear(backend, hidden, config.d_model, bias=True)
 
     def feed_forward(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
-        return self.fc2(self.fc1(self.final_layer_norm(x), None, adapters), x, adapters)
+        return self.fc2(self.fc1(self.final_layer_norm.fused(x), None, adapters), x, adapters)
 
 
 class WhisperEncoderLayer(WhisperBlock):
@@ -39,7 +39,7 @@ class WhisperEncoderLayer(WhisperBlock):
         )
 
     def forward(self, x: Tensor, sequences: Tensor | PagedLayout) -> Tensor:
-        return self.feed_forward(self.self_attn(self.self_attn_layer_norm(x), x, sequences))
+        return self.feed_forward(self.self_attn(self.self_attn_layer_norm.fused(x), x, sequences))
 
 
 class WhisperTower(nn.Module):
@@ -48,7 +48,7 @@ class WhisperTower(nn.Module):
         width = config.d_model
         self.conv1 = Linear(backend, (config.num_mel_bins, 3), width, bias=True, activation=Activation.GELU)
         self.conv2 = Linear(backend, (width, 3), width, bias=True, activation=Activation.GELU)
-        self.embed_positions = Embedding(backend, config.max_source_positions, width)
+        self.embed_positions = Embedding(config.max_source_positions, width)
         self.layers = nn.ModuleList(WhisperEncoderLayer(backend, config) for _ in range(config.encoder_layers))
         self.layer_norm = LayerNorm(backend, width, NORM_EPS)
 

@@ -48,7 +48,7 @@ class TransformerProjector(nn.Module):
         inputs = audio.d_model * config.stack_factor
         self.ln_pre = RMSNorm(backend, inputs, NORM_EPS)
         self.linear_in = Linear(backend, inputs, audio.d_model, bias=True)
-        self.embed_positions = Embedding(backend, audio.max_source_positions, audio.d_model)
+        self.embed_positions = Embedding(audio.max_source_positions, audio.d_model)
         self.layers = nn.ModuleList(WhisperEncoderLayer(backend, audio) for _ in range(config.num_projector_layers))
         self.ln_post = RMSNorm(backend, audio.d_model, NORM_EPS)
         self.linear_out = Linear(backend, audio.d_model, outputs, bias=True)

@@ -33,8 +33,8 @@ class WhisperDecoderLayer(WhisperBlock):
         self.encoder_attn = CrossAttention(backend, index, width, heads)
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
-        x = self.self_attn(self.self_attn_layer_norm(x), x, context)
-        x = self.encoder_attn(self.encoder_attn_layer_norm(x), x, context)
+        x = self.self_attn(self.self_attn_layer_norm.fused(x), x, context)
+        x = self.encoder_attn(self.encoder_attn_layer_norm.fused(x), x, context)
         return self.feed_forward(x, context.adapters)
 
 
@@ -53,8 +53,8 @@ class WhisperDecoder(Decoder):
             cross_layers=depth,
             cross_length=config.max_source_positions,
         )
-        self.embed_tokens = Embedding(backend, config.vocab_size, width)
-        self.embed_positions = Embedding(backend, config.max_target_positions, width)
+        self.embed_tokens = Embedding(config.vocab_size, width)
+        self.embed_positions = Embedding(config.max_target_positions, width)
         self.layers = nn.ModuleList(WhisperDecoderLayer(backend, config, index) for index in range(depth))
         self.norm = LayerNorm(backend, width, NORM_EPS)
         tied_to = "decoder.embed_tokens" if config.tie_word_embeddings else None

@@ -9,15 +9,19 @@ struct Weight;
 
 struct Adapter {
   const Weight *down, *up;  // null where it leaves this layer alone
-  int64_t rank;             // even
+  int64_t rank;
 };
 
-// The outputs in one panel of a packed weight.
-EXPORT int64_t panel_width();
+// Sets the depth of a weight whose sizes and type are set, and says how much memory its two parts need.
+EXPORT void plan_weight(Weight* weight, int64_t* panel_bytes, int64_t* term_bytes);
 
-// out = scale * activation(x @ weight.T + bias + update) + residual. With a bf16 x, the weight is bf16 too.
+// Fills that memory. The rows of a gated weight's `matrix` and `bias` are the gate's, then the others.
+EXPORT void pack_weight(const Weight* weight, const void* matrix, int64_t is_bf16, const float* bias);
+
+// out = scale * activation(x @ weight.T + bias + update) + residual. With a bf16 x, the weight is not float32.
+// With `norm_weight`, x is float32 and passes through `norm` first, which gives it the type that the flag names.
 EXPORT void linear(const Weight* weight, const void* x, int64_t x_is_bf16, int64_t rows, void* out, int64_t out_is_bf16,
-                   const float* residual, const float* update);
+                   const float* residual, const float* update, const float* norm_weight, const float* norm_bias, float eps);
 
 // Each row's update from the adapter that it names; zeros for -1. Neighbours with one adapter run as one product.
 EXPORT void lora(const Adapter* adapters, const int32_t* row_adapters, const char* x, int64_t x_is_bf16, int64_t rows,
@@ -42,6 +46,16 @@ EXPORT void rotary_kv_write(const float* qkv, const float* cos_sin, int64_t rota
 
 // Zeros for a row of -1.
 EXPORT void take_rows(const char* x, const int32_t* rows, int64_t count, int64_t row_bytes, char* out);
+
+// The logarithm of the sum of the logits' exponentials.
+EXPORT void log_total(const float* logits, int64_t size, double* out);
+
+// The ids of the `count` highest, best first.
+EXPORT void best_tokens(const float* logits, int64_t size, int64_t count, int32_t* out);
+
+// The token at `uniform`, from 0 to under 1, among those left by top-k, then top-p, then min-p.
+EXPORT void draw_token(const float* logits, int64_t size, float temperature, int64_t top_k, double top_p, float min_p,
+                       double uniform, int64_t* out);
 
 // Runs recorded calls: each is its kernel's number, then a word per argument.
 EXPORT void replay(const int64_t* tape, int64_t words);

@@ -1,23 +1,18 @@
 // Blocked attention with an online softmax, over ragged sequences or a paged pool.
 //
-// Queries lie along the lanes, and keys are broadcast. So keys may sit in any slots, the softmax
-// needs no sum across lanes, and the query heads that share a KV head read it once. Key blocks
+// Keys may sit in any slots, and the query heads that share a KV head read it once. Key blocks
 // start at fixed positions: a query's result is the same however its sequence was cut into chunks.
 // For that reason, too, decoding sequences can go through the blocks that they share as one tile of queries.
 #include <omp.h>
 
 #include "api.h"
-#include "functions.h"
+#include "few_queries.h"
+#include "many_queries.h"
 #include "prefixes.h"
-#include "product.h"
 
 namespace {
 
-constexpr int kKeyBlock = 96;
-constexpr int kTileQueries = kMaxVectors * kLanes;
 constexpr int kMaxTiles = 16;  // that share one gathering of a key block
-constexpr int kFetchAhead = 32;  // rows
-constexpr float kMasked = -1e30f;
 
 struct Problem {
   const void *q, *k, *v;
@@ -35,89 +30,12 @@ struct Task {
   const Stretch* shared = nullptr;
 };
 
-// Up to kTileQueries rows, and the state of their softmax.
-struct Tile {
-  Words* queries;  // [dim in words][vectors]
-  Floats* sums;    // [dim][vectors]
-  Floats peak[kMaxVectors], total[kMaxVectors], last_key[kMaxVectors];  // the peak is scaled, for base 2
-  int64_t rows, seen_by_all, seen_by_any;  // the last two count keys
-};
-
-// A block's keys and values, next to each other and in the type of the arithmetic.
-struct Block {
-  Word* keys;    // [key][stride]
-  Word* values;  // [key in words][stride]
-  int64_t start, count, stride;
-};
-
-template <class T, class Stored>
-void gather(const Problem& p, const Task& task, const Block& block, int64_t num_keys) {
-  const int64_t first = p.key_bounds[task.sequence] + block.start, dim = p.dim;
-  const Stored* k = static_cast<const Stored*>(p.k) + task.kv_head * p.kv_head_stride;
-  const Stored* v = static_cast<const Stored*>(p.v) + task.kv_head * p.kv_head_stride;
-  auto offset = [&](int64_t i) { return (p.slots ? p.slots[first + i] : first + i) * p.kv_stride; };
-  auto fetch = [&](int64_t i) {
-    if (block.start + i < num_keys) prefetch(k + offset(i), dim * sizeof *k), prefetch(v + offset(i), dim * sizeof *v);
-  };
-  for (int64_t i = 0; i < kFetchAhead && block.start == task.first_key; ++i) fetch(i);
-  for (int64_t i = 0; i < block.count; ++i) {
-    fetch(i + kFetchAhead);
-    const int64_t at = offset(i);
-    Word* values = block.values + i / kPerWord<T> * block.stride;
-    T* keys = reinterpret_cast<T*>(block.keys + i * block.stride / kPerWord<T>);
-    for (int64_t d = 0; d < dim; d += kLanes) {
-      const Floats key = load(k + at + d, dim - d), value = load(v + at + d, dim - d);
-      store(keys + d, key);
-      if (kPerWord<T> == 1) write(values + d, value);
-      else write(values + d, i % 2 ? read<Words>(values + d) | (Words)value : (Words)value >> 16);
-    }
-  }
-}
-
-template <class T, int Vectors>
-void attend(const Problem& p, Tile& tile, const Block& block, Floats* scores) {
-  const int64_t keys = std::min(block.count, tile.seen_by_any - block.start), steps = ceil_div(keys, kPerWord<T>);
-  multiply<T, T, Vectors>({block.keys, block.stride / kPerWord<T>, 1, tile.queries, scores, p.dim / kPerWord<T>}, keys);
-
-  for (int64_t key = std::max<int64_t>(0, tile.seen_by_all - block.start); key < steps * kPerWord<T>; ++key)
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      Floats& score = scores[key * Vectors + v];
-      score = splat(block.start + key) > tile.last_key[v] ? splat(kMasked) : score;
-    }
-
-  const Floats factor = splat(p.scale * kLog2e);
-  Floats peak[Vectors], decay[Vectors], total[Vectors];
-  UNROLL for (int v = 0; v < Vectors; ++v) peak[v] = splat(kMasked);
-  for (int64_t key = 0; key < keys; ++key)
-    UNROLL for (int v = 0; v < Vectors; ++v) peak[v] = max(peak[v], scores[key * Vectors + v]);
-  UNROLL for (int v = 0; v < Vectors; ++v) {
-    peak[v] = max(tile.peak[v], peak[v] * factor);
-    decay[v] = exp2(tile.peak[v] - peak[v]);
-    total[v] = tile.total[v] * decay[v];
-    tile.peak[v] = peak[v];
-  }
-
-  // The weights take the place of the scores.
-  Words* weights = reinterpret_cast<Words*>(scores);
-  for (int64_t step = 0; step < steps; ++step)
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      Floats weight[kPerWord<T>];
-      UNROLL for (int i = 0; i < kPerWord<T>; ++i) {
-        weight[i] = exp2_for<T>(fma(scores[(step * kPerWord<T> + i) * Vectors + v], factor, -peak[v]));
-        total[v] += weight[i];
-      }
-      if constexpr (kPerWord<T> == 1) weights[step * Vectors + v] = (Words)weight[0];
-      else weights[step * Vectors + v] = make_pairs(weight[0], weight[1]);
-    }
-  UNROLL for (int v = 0; v < Vectors; ++v) tile.total[v] = total[v];
-
-  multiply<T, T, Vectors>({block.values, 1, block.stride, weights, tile.sums, steps, block.start ? decay : nullptr}, p.dim);
-}
-
 template <class T, class Stored>
 void run_task(const Problem& p, const Task& task) {
   [[maybe_unused]] const FlushDenormals guard{};
-  const int64_t group = p.heads / p.kv_heads, dim = p.dim, stride = ceil_div(dim, kLanes) * kLanes;
+  const int64_t group = p.heads / p.kv_heads, dim = p.dim;
+  const bool few = few_queries::takes<Stored>(task.rows, dim);
+  const int64_t unit = few ? few_queries::kSlice : kLanes, stride = ceil_div(dim, unit) * unit;
   const int64_t first_token = p.query_bounds[task.sequence], tokens = p.query_bounds[task.sequence + 1] - first_token;
   const int64_t num_keys = p.key_bounds[task.sequence + 1] - p.key_bounds[task.sequence];
   auto keys_seen = [&](int64_t row) {
@@ -128,18 +46,20 @@ void run_task(const Problem& p, const Task& task) {
   };
   auto head = [&](int64_t row) { return task.kv_head * group + row % group; };
   auto offset = [&](int64_t row, int64_t token_stride) { return token(row) * token_stride + head(row) * dim; };
+  auto sum_of = [few](const Tile& tile, int64_t row, int64_t d) -> float& {
+    return few ? few_queries::sum_of(tile, row, d) : many_queries::sum_of(tile, row, d);
+  };
   // Calls `move` with each number of a tile's softmax, and its place between tasks.
   auto each_carried = [&](Tile& tile, int64_t first, auto move) {
-    const int64_t lanes = ceil_div(tile.rows, kLanes) * kLanes;
     for (int64_t row = 0; row < tile.rows; ++row) {
       float* state = p.carried + (token(first + row) * p.heads + head(first + row)) * (dim + 2);
-      for (int64_t d = 0; d < dim; ++d) move(reinterpret_cast<float*>(tile.sums)[d * lanes + row], state[d]);
+      for (int64_t d = 0; d < dim; ++d) move(sum_of(tile, row, d), state[d]);
       move(reinterpret_cast<float*>(tile.peak)[row], state[dim]);
       move(reinterpret_cast<float*>(tile.total)[row], state[dim + 1]);
     }
   };
 
-  const int64_t block_vectors = kKeyBlock * stride / kLanes, tile_vectors = dim * kMaxVectors;
+  const int64_t block_vectors = kKeyBlock * stride / kLanes, tile_vectors = stride * kMaxVectors;
   Floats* scores = scratch(kKeyBlock * kMaxVectors + 2 * block_vectors + 2 * kMaxTiles * tile_vectors);
   Floats* gathered = scores + kKeyBlock * kMaxVectors;
   Block block{reinterpret_cast<Word*>(gathered), reinterpret_cast<Word*>(gathered + block_vectors), task.first_key, 0, stride};
@@ -164,18 +84,23 @@ void run_task(const Problem& p, const Task& task) {
       for (int64_t word = 0; word < dim / kPerWord<T>; ++word) column[word * vectors * kLanes] = query[word];
       tile.last_key[row / kLanes][row % kLanes] = keys_seen(first + row) - 1;
     }
-    if (task.first_key) {
-      std::fill_n(tile.sums, dim * vectors, Floats{});
-      each_carried(tile, first, [](float& own, float& kept) { own = kept; });
-    }
+    if (few || task.first_key) std::fill_n(tile.sums, few ? tile.rows * stride / kLanes : dim * vectors, Floats{});
+    if (task.first_key) each_carried(tile, first, [](float& own, float& kept) { own = kept; });
   }
 
+  const int64_t first_key = p.key_bounds[task.sequence], end = tiles[num_tiles - 1].seen_by_any;
+  const int64_t origin = task.kv_head * p.kv_head_stride + (p.slots ? 0 : first_key * p.kv_stride);
+  const Head<Stored> source{static_cast<const Stored*>(p.k) + origin, static_cast<const Stored*>(p.v) + origin,
+                            p.slots ? p.slots + first_key : nullptr, p.kv_stride, dim, end};
+  for (int64_t i = 0; i < kFetchAhead; ++i) source.fetch(block.start + i);
+  using many_queries::attend;
   constexpr decltype(&attend<T, 1>) kByVectors[] = {attend<T, 1>, attend<T, 2>, attend<T, 3>, attend<T, 4>};
-  for (const int64_t end = tiles[num_tiles - 1].seen_by_any; block.start < end; block.start += kKeyBlock) {
+  for (; block.start < end; block.start += kKeyBlock) {
     block.count = std::min<int64_t>(kKeyBlock, end - block.start);
-    gather<T, Stored>(p, task, block, end);
+    (few ? few_queries::gather<T, Stored> : many_queries::gather<T, Stored>)(source, block);
     for (Tile* tile = tiles; tile < tiles + num_tiles; ++tile)
-      if (block.start < tile->seen_by_any) kByVectors[(tile->rows - 1) / kLanes](p, *tile, block, scores);
+      if (block.start < tile->seen_by_any)
+        (few ? few_queries::attend<T, Stored> : kByVectors[(tile->rows - 1) / kLanes])(*tile, block, dim, p.scale, scores);
   }
 
   for (int64_t t = 0; t < num_tiles; ++t) {
@@ -184,17 +109,12 @@ void run_task(const Problem& p, const Task& task) {
       each_carried(tile, task.first_row + t * kTileQueries, [](float& own, float& kept) { kept = own; });
       continue;
     }
-    const int64_t vectors = ceil_div(tile.rows, kLanes);
     auto out = [&](int64_t row) { return static_cast<T*>(p.out) + offset(task.first_row + t * kTileQueries + row, p.heads * dim); };
     for (int64_t row = 0; row < tile.rows; ++row) prefetch(out(row), dim * sizeof(T));
-    for (int v = 0; v < vectors; ++v) {
-      const Floats inverse = 1.f / tile.total[v];
-      for (int64_t d = 0; d < dim; ++d) tile.sums[d * vectors + v] *= inverse;
-    }
     float* result = reinterpret_cast<float*>(gathered);
     for (int64_t row = 0; row < tile.rows; ++row) {
-      const float* column = reinterpret_cast<const float*>(tile.sums) + row;
-      for (int64_t d = 0; d < dim; ++d) result[d] = column[d * vectors * kLanes];
+      const float inverse = 1.f / tile.total[row / kLanes][row % kLanes];
+      for (int64_t d = 0; d < dim; ++d) result[d] = sum_of(tile, row, d) * inverse;
       convert(result, out(row), dim);
     }
   }

@@ -47,7 +47,7 @@ INLINE Floats gelu(Floats x) {
   return x * (x > 0.f ? 1.f - tail : tail);
 }
 
-// In the order of ACTIVATION_CODES in native.py.
+// In the order of ACTIVATION_CODES in packing.py.
 enum class Activation : int64_t { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
 
 // Calls `body` with the function itself, so that the choice stays outside its loops.

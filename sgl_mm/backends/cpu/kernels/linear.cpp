@@ -1,34 +1,29 @@
-// The linear layer, over weights that are packed into panels. One layout serves every batch size.
-#include <omp.h>
-
-#include "api.h"
-#include "functions.h"
-#include "product.h"
-
-// A panel is kPanel outputs, stored [step][output] as words, so that it is read front to back.
-// A gated panel holds the gate in its first half, and what that multiplies in its second.
-constexpr int kPanel = kMaxVectors * kLanes;
-
-struct Weight {
-  const Words* panels;
-  const Floats* bias;  // in the panels' order
-  int64_t inputs;      // even
-  int64_t outputs;
-  int64_t is_bf16, gated;
-  Activation activation;
-  float scale;
-};
+// The linear layer, with the norm before it and all that follows it.
+#include "norm.h"
+#include "rounding.h"
+#include "weight.h"
 
 namespace {
 
-constexpr int kRows = kTileRows<kMaxVectors>;
 constexpr int kFewRows = kRegisters / 8;   // these leave registers for widening the weights
 constexpr int kBlockSteps = 128;           // of a panel: stays in L1 while the rows pass
 constexpr int kRowBlockBytes = 320 << 10;  // of x: stays in L2 while the panels pass
 constexpr int kMaxBlockRows = 192;
 constexpr int kStepBytes = kMaxVectors * sizeof(Words);
 
-const Floats kWhole[kMaxVectors] = {splat(1.f), splat(1.f), splat(1.f), splat(1.f)};
+struct Input {
+  const void* data;
+  bool is_bf16;
+  const float *norm_weight, *norm_bias;
+  float eps;
+};
+
+// The input as the product reads it.
+struct Rows {
+  const Word* data;
+  int64_t stride;
+  const RowScale* scales;  // with 8-bit weights
+};
 
 struct Output {
   void* data;
@@ -36,15 +31,44 @@ struct Output {
   const float *residual, *update;
 };
 
+// Norms, pads and rounds in one pass, while a row is in L1. An input that needs none of it is read in place.
 template <class A, class B>
-void multiply_panel(const Weight& w, const A* x, int64_t rows, const Words* panel, Floats* sums, Words* widened) {
-  constexpr int kParts = kPerWord<B> / kPerWord<A>;
-  const int64_t steps = w.inputs / kPerWord<B>, tiles = ceil_div(rows, kRows);
+Rows prepare(const Weight& w, Input x, int64_t rows) {
+  constexpr bool kRounds = std::is_same_v<B, Byte>;
+  if (!kRounds && !x.norm_weight && w.inputs == w.depth) return {static_cast<const Word*>(x.data), w.depth / kPerWord<A>, nullptr};
+  // An odd number of lines, so that neighbouring rows fall into different sets of the cache.
+  const int64_t row_vectors = (ceil_div(w.depth * sizeof(A), kCacheLine) | 1) * kCacheLine / sizeof(Floats);
+  Floats* prepared = scratch<Rows>(rows * row_vectors + ceil_div(rows * sizeof(RowScale), sizeof(Floats)));
+  RowScale* scales = reinterpret_cast<RowScale*>(prepared + rows * row_vectors);
+#pragma omp parallel for if (rows * w.depth * (kRounds ? 4 : 1) >= kParallelValues)
+  for (int64_t row = 0; row < rows; ++row) {
+    auto fill = [&](auto* out) {
+      const int64_t at = row * w.inputs;
+      if (x.norm_weight) norm_row(static_cast<const float*>(x.data) + at, x.norm_weight, x.norm_bias, out, w.inputs, x.eps);
+      else with_type(x.is_bf16, [&](auto type) { convert(static_cast<const decltype(type)*>(x.data) + at, out, w.inputs); });
+      std::memset(out + w.inputs, 0, (w.depth - w.inputs) * sizeof *out);
+    };
+    A* out = reinterpret_cast<A*>(prepared + row * row_vectors);
+    if constexpr (kRounds) {
+      Floats* values = scratch(w.depth / kLanes);
+      fill(reinterpret_cast<float*>(values));
+      scales[row] = round_activations(values, w.depth, out);
+    } else {
+      fill(out);
+    }
+  }
+  return {reinterpret_cast<const Word*>(prepared), row_vectors * kLanes, scales};
+}
+
+template <class A, class B>
+void multiply_panel(const Weight& w, const Word* x, int64_t stride, int64_t rows, const Words* panel, Floats* sums, Words* widened) {
+  constexpr int kParts = kPerWord<B> / kPerWord<A>, kRows = kTileRows<A, kMaxVectors>;
+  const int64_t steps = w.depth / kPerWord<B>, tiles = ceil_div(rows, kRows);
   const int64_t block = ceil_div(steps, ceil_div(steps, kBlockSteps / kParts));
   for (int64_t start = 0; start < steps; start += block) {
     const int64_t count = std::min(block, steps - start);
     const Words* b = panel + start * kMaxVectors;
-    Product p{reinterpret_cast<const Word*>(x) + start * kParts, w.inputs / kPerWord<A>, 1, b, sums, count, start ? kWhole : nullptr};
+    Product p{x + start * kParts, stride, 1, b, sums, count, start ? kWhole : nullptr};
     // The tiles of this block share the fetching of the next.
     p.upcoming = reinterpret_cast<const char*>(b + count * kMaxVectors);
     p.upcoming_stride = ceil_div(kStepBytes, tiles);
@@ -54,19 +78,30 @@ void multiply_panel(const Weight& w, const A* x, int64_t rows, const Words* pane
     }
     // Many rows: widen the block once instead of once per tile.
     for (int64_t step = 0; step < count; ++step)
-      UNROLL for (int v = 0; v < kMaxVectors; ++v) {
-        widened[(2 * step) * kMaxVectors + v] = (Words)first_of_pairs(b[step * kMaxVectors + v]);
-        widened[(2 * step + 1) * kMaxVectors + v] = (Words)second_of_pairs(b[step * kMaxVectors + v]);
-      }
-    p.b = widened, p.steps *= 2, p.upcoming_stride = ceil_div(p.upcoming_stride, 2);
+      UNROLL for (int part = 0; part < kParts; ++part)
+        UNROLL for (int v = 0; v < kMaxVectors; ++v)
+          widened[(kParts * step + part) * kMaxVectors + v] = widen<A, B>(b[step * kMaxVectors + v], part);
+    p.b = widened, p.steps *= kParts, p.upcoming_stride = ceil_div(p.upcoming_stride, kParts);
     multiply<A, A, kMaxVectors, true>(p, rows);
   }
+}
+
+// From the sums of rounded values to the products that they stand for.
+template <class A>
+void restore_scale(Floats* sums, int64_t rows, const RowScale* scales, const PanelTerms& terms) {
+  for (int64_t row = 0; row < rows; ++row)
+    UNROLL for (int v = 0; v < kMaxVectors; ++v) {
+      Floats& cell = sums[row * kMaxVectors + v];
+      if constexpr (std::is_integral_v<A>)
+        cell = __builtin_convertvector((Ints)((Words)cell - terms.excess[v] - scales[row].excess), Floats);
+      cell *= terms.scale[v] * scales[row].scale;
+    }
 }
 
 void finish_panel(const Weight& w, const Floats* sums, int64_t first_row, int64_t rows, int64_t panel, Output out) {
   const int vectors = w.gated ? kMaxVectors / 2 : kMaxVectors;
   const int64_t outputs = w.outputs, first_column = panel * vectors * kLanes;
-  const Floats* bias = w.bias + panel * kMaxVectors;
+  const Floats* bias = w.terms[panel].bias;
   const float scale = w.scale;
   with_activation(w.activation, [=](auto activate) {
     with_type(out.is_bf16, [=](auto type) {
@@ -89,12 +124,12 @@ void finish_panel(const Weight& w, const Floats* sums, int64_t first_row, int64_
 }
 
 template <class A, class B>
-void run(const Weight& w, const A* x, int64_t rows, Output out) {
-  const int64_t panels = ceil_div(w.outputs, w.gated ? kPanel / 2 : kPanel);
-  const int64_t panel_vectors = w.inputs / kPerWord<B> * kMaxVectors;
-  const int64_t most_rows = std::clamp<int64_t>(kRowBlockBytes / (w.inputs * sizeof(A)), 48, kMaxBlockRows);
+void run(const Weight& w, Input input, int64_t rows, Output out) {
+  constexpr int kRows = kTileRows<A, kMaxVectors>;
+  const Rows x = prepare<A, B>(w, input, rows);
+  const int64_t most_rows = std::clamp<int64_t>(kRowBlockBytes / (w.depth * sizeof(A)), 48, kMaxBlockRows);
   const int64_t block_rows = ceil_div(ceil_div(rows, ceil_div(rows, most_rows)), kRows) * kRows;
-  const int64_t tasks = ceil_div(rows, block_rows) * panels;
+  const int64_t panels = w.num_panels(), tasks = ceil_div(rows, block_rows) * panels;
 #pragma omp parallel
   {
     Floats* sums = scratch((block_rows + kBlockSteps) * kMaxVectors);
@@ -104,7 +139,8 @@ void run(const Weight& w, const A* x, int64_t rows, Output out) {
     for (int64_t task = 0; task < tasks; ++task) {
       const int64_t first = task / panels * block_rows, count = std::min(block_rows, rows - first);
       const int64_t panel = task % panels;
-      multiply_panel<A, B>(w, x + first * w.inputs, count, w.panels + panel * panel_vectors, sums, widened);
+      multiply_panel<A, B>(w, x.data + first * x.stride, x.stride, count, w.panel(panel), sums, widened);
+      if constexpr (std::is_same_v<B, Byte>) restore_scale<A>(sums, count, x.scales + first, w.terms[panel]);
       finish_panel(w, sums, first, count, panel, out);
     }
   }
@@ -112,13 +148,13 @@ void run(const Weight& w, const A* x, int64_t rows, Output out) {
 
 }  // namespace
 
-int64_t panel_width() { return kPanel; }
-
 void linear(const Weight* w, const void* x, int64_t x_is_bf16, int64_t rows, void* out, int64_t out_is_bf16,
-            const float* residual, const float* update) {
+            const float* residual, const float* update, const float* norm_weight, const float* norm_bias, float eps) {
   if (rows == 0) return;
+  const Input input{x, x_is_bf16 != 0, norm_weight, norm_bias, eps};
   const Output output{out, out_is_bf16 != 0, residual, update};
+  if (w->value_bytes == 1) return run<Rounded, Byte>(*w, input, rows, output);
   if constexpr (kHasBf16)
-    if (x_is_bf16) return run<bf16, bf16>(*w, static_cast<const bf16*>(x), rows, output);
-  with_type(w->is_bf16, [&](auto type) { run<float, decltype(type)>(*w, static_cast<const float*>(x), rows, output); });
+    if (x_is_bf16) return run<bf16, bf16>(*w, input, rows, output);
+  with_type(w->value_bytes == 2, [&](auto type) { run<float, decltype(type)>(*w, input, rows, output); });
 }

@@ -14,7 +14,8 @@ void lora(const Adapter* adapters, const int32_t* row_adapters, const char* x, i
     }
     narrow.resize(count * adapters[id].rank);
     linear(adapters[id].down, x + first * inputs * (x_is_bf16 ? 2 : 4), x_is_bf16, count, narrow.data(), x_is_bf16,
-           nullptr, nullptr);
-    linear(adapters[id].up, narrow.data(), x_is_bf16, count, out + first * outputs, false, nullptr, nullptr);
+           nullptr, nullptr, nullptr, nullptr, 0);
+    linear(adapters[id].up, narrow.data(), x_is_bf16, count, out + first * outputs, false, nullptr, nullptr, nullptr,
+           nullptr, 0);
   }
 }

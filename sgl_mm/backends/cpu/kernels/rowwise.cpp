@@ -1,32 +1,8 @@
 // Kernels that treat each token alone: norms, the rotary embedding with the KV write, and row selection.
-#include <cmath>
-
 #include "api.h"
-#include "simd.h"
+#include "norm.h"
 
 namespace {
-
-// Below this many values, waking the other threads costs more than they save.
-constexpr int64_t kParallelValues = 1 << 15;
-
-template <class Out>
-void norm_row(const float* x, const float* weight, const float* bias, Out* out, int64_t width, float eps) {
-  float mean = 0;
-  if (bias) {
-    Floats total = {};
-    for (int64_t i = 0; i < width; i += kLanes) total += load(x + i, width - i);
-    mean = sum(total) / width;
-  }
-  Floats squares = {};
-  int64_t i = 0;
-  for (; i + kLanes <= width; i += kLanes) squares = fma(load(x + i) - mean, load(x + i) - mean, squares);
-  for (; i < width; ++i) squares[0] += (x[i] - mean) * (x[i] - mean);
-  const float inverse = 1.f / std::sqrt(sum(squares) / width + eps);
-  for (i = 0; i < width; i += kLanes) {
-    const Floats y = (load(x + i, width - i) - mean) * inverse * load(weight + i, width - i);
-    store(out + i, bias ? y + load(bias + i, width - i) : y, width - i);
-  }
-}
 
 template <class Out>
 void rotate_head(const float* x, Out* out, const float* cos_sin, int64_t half, int64_t dim) {

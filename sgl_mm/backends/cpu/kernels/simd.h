@@ -6,10 +6,13 @@
 #include <cstdlib>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -32,19 +35,28 @@ constexpr bool kHasBf16 = false;
 #endif
 
 constexpr int kCacheLine = 64;
+// Below this many values in a pass over rows, waking the other threads costs more than they save.
+constexpr int64_t kParallelValues = 1 << 15;
 
 struct bf16 {
   uint16_t bits;
 };
 
-// What one lane multiplies at a time: a float, or two consecutive bf16 values.
+// An 8-bit weight, plus kByteZero: the instructions want one side unsigned.
+using Byte = uint8_t;
+constexpr int kByteZero = 128;
+
+// What one lane multiplies at a time: a float, or two or four consecutive narrower values.
 typedef uint32_t __attribute__((may_alias)) Word;
 template <class T>
 constexpr int kPerWord = sizeof(Word) / sizeof(T);
 
 using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Pairs = uint16_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Quarters = uint8_t __attribute__((vector_size(kLanes)));
 
 template <class To>
 INLINE To read(const void* from) {
@@ -80,15 +92,59 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
 }
 
-INLINE float sum(Floats x) {
-  float total = 0;
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
+template <class Vector>
+INLINE auto sum(Vector x) {
+  auto total = x[0];
+  UNROLL for (int lane = 1; lane < kLanes; ++lane) total += x[lane];
   return total;
+}
+
+INLINE float largest(Floats x) {
+  float peak = x[0];
+  UNROLL for (int lane = 1; lane < kLanes; ++lane) peak = std::max(peak, x[lane]);
+  return peak;
+}
+
+// The vector whose lane i is `at(i)`. Where that picks lanes of other vectors, compilers make it a shuffle.
+template <class Vector, class At, int... I>
+INLINE Vector from_lanes(At at, std::integer_sequence<int, I...>) {
+  return Vector{at(I)...};
+}
+
+template <class Vector, class At>
+INLINE Vector from_lanes(At at) {
+  return from_lanes<Vector>(at, std::make_integer_sequence<int, kLanes>{});
+}
+
+using Quad = uint32_t __attribute__((vector_size(16)));
+
+// out[i * stride][lane] = rows[lane][at + i], for i from 0 to 3.
+INLINE void transpose_quads(const Word* const* rows, int64_t at, Words* out, int64_t stride) {
+  Words in[4];
+  UNROLL for (int i = 0; i < 4; ++i) {
+#ifdef __AVX2__
+    auto two = [=](int row) { return _mm256_set_m128i(read<__m128i>(rows[row + 4] + at), read<__m128i>(rows[row] + at)); };
+#endif
+#if defined(__AVX512F__)
+    in[i] = (Words)_mm512_inserti64x4(_mm512_castsi256_si512(two(i)), two(i + 8), 1);
+#elif defined(__AVX2__)
+    in[i] = (Words)two(i);
+#else
+    in[i] = read<Words>(rows[i] + at);
+#endif
+  }
+  // Within each four lanes: alternates between a and b, from their first or second half.
+  auto zip = [](Words a, Words b, int half) {
+    return from_lanes<Words>([=](int lane) { return (lane % 2 ? b : a)[lane / 4 * 4 + half * 2 + lane % 4 / 2]; });
+  };
+  UNROLL for (int i = 0; i < 4; ++i) out[i * stride] = zip(zip(in[0], in[2], i / 2), zip(in[1], in[3], i / 2), i % 2);
 }
 
 INLINE Floats first_of_pairs(Words pairs) { return (Floats)(pairs << 16); }
@@ -172,8 +228,9 @@ INLINE void with_type(bool is_bf16, Body body) {
   is_bf16 ? body(bf16{}) : body(float{});
 }
 
-// The calling thread's working memory, in whole vectors. Its contents last until the next call.
-inline Floats* scratch(size_t vectors) {
+// The calling thread's working memory, in whole vectors. Its contents last until the next call with this `Use`.
+template <class Use = void>
+Floats* scratch(size_t vectors) {
   struct alignas(kCacheLine) Line {
     char bytes[kCacheLine];
   };

@@ -1,0 +1,58 @@
+"""The sampler's passes over one row of logits, in numpy: the oracle for the kernels, and what runs without them."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from sgl_mm.sampling_params import SamplingParams
+
+_FIRST_CANDIDATES = 256
+
+
+class RowSampler:
+    """A row's highest logit is finite."""
+
+    def log_total(self, logits: np.ndarray) -> float:
+        peak = float(logits.max())
+        return peak + math.log(np.exp(logits - peak).sum())
+
+    def best(self, logits: np.ndarray, count: int) -> np.ndarray:
+        return _largest(logits, count)
+
+    def draw(self, logits: np.ndarray, params: SamplingParams, uniform: float) -> int:
+        weights = np.exp((logits - logits.max()) / params.temperature)
+        ids = _candidates(weights, params)
+        totals = np.cumsum(weights if ids is None else weights[ids], dtype=np.float64)
+        index = int(np.searchsorted(totals, (1 - uniform) * totals[-1]))
+        return index if ids is None else int(ids[index])
+
+
+def _candidates(weights: np.ndarray, params: SamplingParams) -> np.ndarray | None:
+    """The ids left by top-k, then top-p, then min-p; None for all. The largest weight is 1."""
+    ids = _largest(weights, params.top_k) if 0 < params.top_k < len(weights) else None
+    if params.top_p < 1:
+        needed = params.top_p * (weights if ids is None else weights[ids]).sum(dtype=np.float64)
+        for ranked in _growing_rankings(weights) if ids is None else [ids]:
+            totals = np.cumsum(weights[ranked], dtype=np.float64)
+            if totals[-1] >= needed:
+                break
+        ids = ranked[: np.searchsorted(totals, needed) + 1]
+    if params.min_p > 0:
+        ids = np.flatnonzero(weights >= params.min_p) if ids is None else ids[weights[ids] >= params.min_p]
+    return ids
+
+
+def _growing_rankings(weights: np.ndarray) -> Iterator[np.ndarray]:
+    """Most of the mass is usually in a few tokens, and sorting all of them would cost more than the model's step."""
+    count = _FIRST_CANDIDATES
+    while count < len(weights):
+        yield _largest(weights, count)
+        count *= 16
+    yield _largest(weights, len(weights))
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """Indices, largest value first; ties go to the lower index."""
+    ids = np.sort(np.argpartition(values, -count)[-count:]) if count < len(values) else np.arange(len(values))
+    return ids[np.argsort(-values[ids], kind="stable")]
