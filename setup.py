@@ -1,5 +1,7 @@
 """Builds the CPU kernels, once per instruction set. The rest of the packaging is in pyproject.toml."""
 
+import copy
+import os
 import platform
 from pathlib import Path
 
@@ -21,27 +23,29 @@ COMMON_FLAGS = [
 
 
 class BuildKernels(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or os.cpu_count()
+
     def build_extension(self, extension: Extension) -> None:
         # The libraries share their sources, so each needs its own folder for objects.
-        shared = self.build_temp
-        self.build_temp = str(Path(shared, extension.name))
-        try:
-            super().build_extension(extension)
-        finally:
-            self.build_temp = shared
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
 
 
-setup(
-    cmdclass={"build_ext": BuildKernels},
-    ext_modules=[
-        Extension(
-            f"sgl_mm.backends.cpu._kernels_{isa}",
-            sources=sorted(map(str, KERNELS.glob("*.cpp"))),
-            depends=sorted(map(str, KERNELS.glob("*.h"))),
-            extra_compile_args=[*COMMON_FLAGS, *flags],
-            extra_link_args=["-fopenmp"],
-            optional=True,  # without a compiler, the server runs on torch's ops
-        )
-        for isa, flags in ISA_FLAGS.items()
-    ],
-)
+if __name__ == "__main__":
+    setup(
+        cmdclass={"build_ext": BuildKernels},
+        ext_modules=[
+            Extension(
+                f"sgl_mm.backends.cpu._kernels_{isa}",
+                sources=sorted(map(str, KERNELS.glob("*.cpp"))),
+                depends=sorted(map(str, KERNELS.glob("*.h"))),
+                extra_compile_args=[*COMMON_FLAGS, *flags],
+                extra_link_args=["-fopenmp"],
+                optional=True,  # without a compiler, the server runs on torch's ops
+            )
+            for isa, flags in ISA_FLAGS.items()
+        ],
+    )

@@ -25,6 +25,7 @@ class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True):
     top_logprobs: int | None = None  # None asks for no logprobs at all
     logprob_ids: list[int] = []  # tokens that are listed after the top ones, wherever they rank
     model_rules: bool = False  # let the model rule tokens out, as a transcript's form needs
+    is_watched: bool = False  # for a stop string, so each token should be sent on at once
 
     @property
     def has_penalties(self) -> bool:

@@ -94,6 +94,7 @@ def _shared_params(
         stop_token_ids=frozenset(body.stop_token_ids).union(manager.eos_ids if ends else ()),
         top_logprobs=scoring.top_logprobs,
         logprob_ids=list(scoring.logprob_ids),
+        is_watched=bool(body.stop),
     )
 
 

@@ -15,6 +15,7 @@ from sgl_mm.ipc.messages import ToScheduler, ToTokenizer
 from sgl_mm.ipc.parent import follow_parent
 from sgl_mm.logs import configure_logging
 from sgl_mm.runner.plan import Runner
+from sgl_mm.scheduler.outbox import Outbox
 from sgl_mm.scheduler.scheduler import Scheduler
 
 GRAMMAR_CHECK_SECONDS = 0.2  # how often to see whether the grammar process is stuck or gone
@@ -45,7 +46,7 @@ def main(folder: Path) -> None:
 def _serve(
     channel: Channel[ToTokenizer, ToScheduler], scheduler: Scheduler, runner: Runner, grammars: GrammarClient
 ) -> None:
-    plan = None
+    plan, outbox = None, Outbox(lambda outputs: channel.send(messages.Outputs(outputs)))
     while True:
         if plan is None and grammars.awaited:
             wait_for_any([channel, grammars.awaited], GRAMMAR_CHECK_SECONDS)
@@ -56,12 +57,11 @@ def _serve(
         plan = scheduler.plan()
         for fetch in scheduler.encoder.take_fetches():
             channel.send(fetch)
+        outbox.pass_on(scheduler.take_outputs(), plan)
         if plan:
             runner.submit(plan)
             scheduler.complete(runner.collect())
-        if outputs := scheduler.take_outputs():
-            channel.send(messages.Outputs(outputs))
-        if not plan and scheduler.is_idle:
+        elif scheduler.is_idle:
             scheduler.audit_idle()
 
 
