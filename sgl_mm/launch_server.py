@@ -1,5 +1,6 @@
 """`python -m sgl_mm.launch_server`: this process tokenizes and serves HTTP, and its child schedules."""
 
+import gc
 import logging
 import os
 import signal
@@ -17,6 +18,7 @@ from sgl_mm.tokenizer.scheduler_process import SchedulerProcess
 
 def main() -> int:
     args = ServerArgs.parse()
+    gc.disable()  # imports make many objects and no garbage
     configure_logging()
     try:
         with closing(_bind(args.host, args.port)) as listener, closing(SchedulerProcess()) as scheduler:
@@ -51,6 +53,8 @@ def _load_and_serve(args: ServerArgs, listener: socket.socket, scheduler: Schedu
 
     manager = TokenizerManager(args, checkpoint, scheduler)
     text = greeting(manager, listener.getsockname()[1])
+    gc.freeze()  # a full collection over the libraries' objects would pause every stream
+    gc.enable()
     return Server(manager, scheduler, lambda: print(text, flush=True)).run_until_stopped(listener)
 
 

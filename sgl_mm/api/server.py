@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import signal
 import socket
@@ -38,7 +37,6 @@ class Server(uvicorn.Server):
         self._exit_code = 0
 
     def run_until_stopped(self, listener: socket.socket) -> int:
-        gc.freeze()  # a full collection over the libraries' objects would pause every stream
         uvloop.run(self.serve([listener]))
         return self._exit_code
 

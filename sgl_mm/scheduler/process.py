@@ -24,6 +24,7 @@ GRAMMAR_CHECK_SECONDS = 0.2  # how often to see whether the grammar process is s
 def main(folder: Path) -> None:
     follow_parent(lambda: shutil.rmtree(folder, ignore_errors=True))
     configure_logging()
+    gc.disable()  # imports make many objects and no garbage
     channel = scheduler_channel(folder)
     from sgl_mm.runner.model_runner import ModelRunner  # torch loads while our parent finds the checkpoint
 
@@ -36,6 +37,7 @@ def main(folder: Path) -> None:
         signal.pause()  # our parent reports it, and ends us
         return
     gc.freeze()  # a full collection over torch's objects would pause every stream
+    gc.enable()
     channel.send(messages.Ready(runner.capacity))
     grammars = GrammarClient(
         folder, Path(load.folder, "tokenizer.json"), runner.capacity.vocab_size, load.args.grammar_timeout

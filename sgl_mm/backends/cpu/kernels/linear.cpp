@@ -5,9 +5,10 @@
 
 namespace {
 
-constexpr int kFewRows = kRegisters / 8;   // these leave registers for widening the weights
-constexpr int kBlockSteps = 128;           // of a panel: stays in L1 while the rows pass
-constexpr int kRowBlockBytes = 320 << 10;  // of x: stays in L2 while the panels pass
+constexpr int kFewRows = 128 / kLanes;      // up to here, weights are widened in registers,
+constexpr int kWideningTileRows = 4;        // for which a tile must leave some
+constexpr int kBlockSteps = 128;            // of a panel: stays in L1 while the rows pass
+constexpr int kRowBlockBytes = 320 << 10;   // of x: stays in L2 while the panels pass
 constexpr int kMaxBlockRows = 192;
 constexpr int kStepBytes = kMaxVectors * sizeof(Words);
 
@@ -63,7 +64,9 @@ Rows prepare(const Weight& w, Input x, int64_t rows) {
 template <class A, class B>
 void multiply_panel(const Weight& w, const Word* x, int64_t stride, int64_t rows, const Words* panel, Floats* sums, Words* widened) {
   constexpr int kParts = kPerWord<B> / kPerWord<A>, kRows = kTileRows<A, kMaxVectors>;
-  const int64_t steps = w.depth / kPerWord<B>, tiles = ceil_div(rows, kRows);
+  constexpr int kDirectRows = kParts == 1 ? kRows : std::min(kRows, kWideningTileRows);
+  const bool direct = kParts == 1 || rows <= kFewRows;
+  const int64_t steps = w.depth / kPerWord<B>, tiles = ceil_div(rows, direct ? kDirectRows : kRows);
   const int64_t block = ceil_div(steps, ceil_div(steps, kBlockSteps / kParts));
   for (int64_t start = 0; start < steps; start += block) {
     const int64_t count = std::min(block, steps - start);
@@ -72,8 +75,8 @@ void multiply_panel(const Weight& w, const Word* x, int64_t stride, int64_t rows
     // The tiles of this block share the fetching of the next.
     p.upcoming = reinterpret_cast<const char*>(b + count * kMaxVectors);
     p.upcoming_stride = ceil_div(kStepBytes, tiles);
-    if (kParts == 1 || rows <= kFewRows) {
-      multiply<A, B, kMaxVectors, true, kParts == 1 ? kRows : kFewRows>(p, rows);
+    if (direct) {
+      multiply<A, B, kMaxVectors, true, kDirectRows>(p, rows);
       continue;
     }
     // Many rows: widen the block once instead of once per tile.
