@@ -1,4 +1,6 @@
 // The linear layer, with the norm before it and all that follows it.
+#include <omp.h>
+
 #include "norm.h"
 #include "rounding.h"
 #include "weight.h"
@@ -84,8 +86,8 @@ void multiply_panel(const Weight& w, const Word* x, int64_t stride, int64_t rows
       UNROLL for (int part = 0; part < kParts; ++part)
         UNROLL for (int v = 0; v < kMaxVectors; ++v)
           widened[(kParts * step + part) * kMaxVectors + v] = widen<A, B>(b[step * kMaxVectors + v], part);
-    p.b = widened, p.steps *= kParts, p.upcoming_stride = ceil_div(p.upcoming_stride, kParts);
-    multiply<A, A, kMaxVectors, true>(p, rows);
+    p.b = widened, p.steps *= kParts, p.upcoming_per_tile = ceil_div(count * kStepBytes, tiles * kCacheLine) * kCacheLine;
+    multiply<A, A, kMaxVectors>(p, rows);
   }
 }
 
@@ -137,8 +139,9 @@ void run(const Weight& w, Input input, int64_t rows, Output out) {
   {
     Floats* sums = scratch((block_rows + kBlockSteps) * kMaxVectors);
     Words* widened = reinterpret_cast<Words*>(sums + block_rows * kMaxVectors);
-    // Guided: long runs of neighbouring panels, yet a thread that was preempted holds up little.
-#pragma omp for schedule(guided) nowait
+    // Runs of neighbouring panels: long where memory sets the pace, else short, so that a slow thread holds up little.
+    const int64_t run = ceil_div(tasks, omp_get_num_threads() * (rows <= kFewRows ? 4 : 32));
+#pragma omp for schedule(dynamic, run) nowait
     for (int64_t task = 0; task < tasks; ++task) {
       const int64_t first = task / panels * block_rows, count = std::min(block_rows, rows - first);
       const int64_t panel = task % panels;

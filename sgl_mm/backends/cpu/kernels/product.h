@@ -27,9 +27,9 @@ struct Product {
   Floats* c;       // [rows][Width]; of integers, they hold the bits of int32 sums
   int64_t steps;
   const Floats* keep = nullptr;  // [Width]: if given, the sums start from c times this, which is 1 for integers
-  // Memory that is needed next, to be fetched meanwhile at so many bytes a step.
+  // Memory that is needed next, to be fetched meanwhile at so many bytes a step, or else after each tile.
   const char* upcoming = nullptr;
-  int64_t upcoming_stride = 0;
+  int64_t upcoming_stride = 0, upcoming_per_tile = 0;
 };
 
 // For `keep`, to go on from the sums as they are.
@@ -106,7 +106,8 @@ INLINE void multiply(Product p, int64_t rows) {
     for (int first = 0; first < Width; first += kVectors) multiply_tile<A, B, Rows, kVectors, Width, Prefetch>(p, first);
     p.a += Rows * p.a_row_stride;
     p.c += Rows * Width;
-    p.upcoming += p.steps * p.upcoming_stride;
+    if constexpr (!Prefetch) prefetch(p.upcoming, p.upcoming_per_tile);
+    p.upcoming += Prefetch ? p.steps * p.upcoming_stride : p.upcoming_per_tile;
   }
   if constexpr (Rows > 1)
     if (rows) multiply<A, B, Width, Prefetch, Rows - 1>(p, rows);
