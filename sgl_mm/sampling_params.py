@@ -28,5 +28,9 @@ class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True):
     is_watched: bool = False  # for a stop string, so each token should be sent on at once
 
     @property
+    def is_greedy(self) -> bool:
+        return self.temperature < 1e-5 or self.top_k == 1
+
+    @property
     def has_penalties(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)

@@ -9,6 +9,8 @@ from typing import Any
 from sgl_mm.errors import StartupError
 
 MEGABYTE = 1 << 20
+CPU_DEFAULTS = {"chunked_prefill_size": 512, "max_encoder_tokens": 1024, "embedding_cache_mb": 256}
+GPU_DEFAULTS = {"chunked_prefill_size": 4096, "max_encoder_tokens": 16384, "embedding_cache_mb": 4096}
 
 
 def _integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
@@ -24,6 +26,16 @@ def _chunk_size(text: str) -> int:
     return 2**31 - 1 if text == "-1" else _integer(1)(text)
 
 
+def _fraction(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError("must be over 0, and at most 1")
+    return float(text)
+
+
+def _by_device(name: str) -> str:
+    return f" (default: {CPU_DEFAULTS[name]}, and {GPU_DEFAULTS[name]} on a GPU)"
+
+
 def _flag(group: str, default: Any, text: str, **options: Any) -> Any:
     if default not in (None, ()) and default is not False:
         text += " (default: %(default)s)"
@@ -35,7 +47,9 @@ class ServerArgs:
     model_path: str = _flag("model", "HuggingFaceTB/SmolVLM-256M-Instruct", "a Hugging Face name or a folder")
     served_model_name: str | None = _flag("model", None, "the name in replies (default: the model path)")
     chat_template: str | None = _flag("model", None, "a Jinja file to use instead of the model's own template")
-    device: str = _flag("model", "auto", "where the model runs", choices=("auto", "cpu"))
+    device: str = _flag(
+        "model", "auto", "where the model runs; auto takes a GPU if there is one", choices=("auto", "cpu", "cuda")
+    )
     dtype: str = _flag(
         "model",
         "auto",
@@ -43,11 +57,25 @@ class ServerArgs:
         choices=("auto", "bfloat16", "float32"),
     )
     quantization: str | None = _flag(
-        "model", None, "int8 rounds the weights to 8 bits at load, and multiplies integers", choices=("int8",)
+        "model", None, "int8 rounds the weights to 8 bits at load; for CPUs", choices=("int8",)
     )
     load_format: str = _flag("model", "auto", "dummy draws random weights", choices=("auto", "dummy"))
     context_length: int | None = _flag(
         "model", None, "tokens in a prompt and its reply (default: the model's limit)", type=_integer(2)
+    )
+
+    attention_backend: str = _flag(
+        "GPU",
+        "auto",
+        "on a CPU, triton and torch_native run the GPU's code slowly, to check it",
+        choices=("auto", "flashinfer", "triton", "torch_native"),
+    )
+    mem_fraction_static: float = _flag(
+        "GPU", 0.9, "the most of its memory for weights, keys and values", type=_fraction
+    )
+    disable_cuda_graph: bool = _flag("GPU", False, "launch each decode step's kernels one by one", action="store_true")
+    disable_overlap_schedule: bool = _flag(
+        "GPU", False, "plan a step only once the last has ended", action="store_true"
     )
 
     host: str = _flag("HTTP", "127.0.0.1", "the address to listen on")
@@ -58,9 +86,14 @@ class ServerArgs:
 
     max_running_requests: int = _flag("scheduling", 64, "requests that are computed at once", type=_integer(1))
     max_queued_requests: int = _flag("scheduling", 1024, "requests that may wait beyond those", type=_integer(0))
-    chunked_prefill_size: int = _flag("scheduling", 512, "tokens in a step; -1 for no limit", type=_chunk_size)
-    max_encoder_tokens: int = _flag(
-        "scheduling", 1024, "encoder positions, such as image patches, in a step", type=_integer(1)
+    chunked_prefill_size: int | None = _flag(
+        "scheduling", None, "tokens in a step; -1 for no limit" + _by_device("chunked_prefill_size"), type=_chunk_size
+    )
+    max_encoder_tokens: int | None = _flag(
+        "scheduling",
+        None,
+        "encoder positions, such as image patches, in a step" + _by_device("max_encoder_tokens"),
+        type=_integer(1),
     )
 
     speculative_algorithm: str | None = _flag(
@@ -75,7 +108,8 @@ class ServerArgs:
     max_total_tokens: int | None = _flag(
         "caches",
         None,
-        "tokens in the KV pool (default: 24576 or one context if that is more, in at most half the free memory)",
+        "tokens in the KV pool (default: 24576 or one context if that is more, in at most half the free memory; "
+        "on a GPU, what fits)",
         type=_integer(2),
     )
     max_cross_tokens: int | None = _flag(
@@ -85,7 +119,9 @@ class ServerArgs:
         type=_integer(1),
     )
     disable_radix_cache: bool = _flag("caches", False, "reuse no prefixes", action="store_true")
-    embedding_cache_mb: int = _flag("caches", 256, "for encoders' outputs", type=_integer(0))
+    embedding_cache_mb: int | None = _flag(
+        "caches", None, "for encoders' outputs" + _by_device("embedding_cache_mb"), type=_integer(0)
+    )
     preprocess_cache_mb: int = _flag("caches", 256, "for preprocessed media", type=_integer(0))
     media_store_mb: int = _flag("caches", 256, "for files that were sent to /media", type=_integer(0))
 

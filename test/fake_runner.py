@@ -8,10 +8,12 @@ from collections import deque
 from dataclasses import replace
 from itertools import count
 
+import msgspec
+
 from sgl_mm.ipc.messages import Features, Generate
 from sgl_mm.multimodal.hashing import digest, pad_value
 from sgl_mm.multimodal.items import Modality, MultimodalDataItem, MultimodalInputs, Span
-from sgl_mm.runner.plan import Capacity, ChunkResult, StepResult, Token
+from sgl_mm.runner.plan import PENDING, Budgets, Capacity, ChunkResult, StepResult, Token
 from sgl_mm.sampling_params import SamplingParams
 from sgl_mm.scheduler.scheduler import Scheduler
 from sgl_mm.server_args import ServerArgs
@@ -72,10 +74,11 @@ def expected_reply(ids, media, tokens, short_length=None):
 
 
 class Simulation:
-    def __init__(self, slots=1000, steps_in_flight=1, short_length=None, **flags):
+    def __init__(self, slots=1000, steps_in_flight=1, short_length=None, overlaps=False, **flags):
         self.args, self.depth, self.now = ServerArgs(**flags), steps_in_flight, 0.0
+        self.budgets, self._drawn = Budgets.of(self.args, overlaps=overlaps), {}
         self.scheduler = Scheduler(
-            self.args, Capacity(slots, slots, 51, WIDTH, CROSS_SLOTS, short_length), lambda: self.now
+            self.args, Capacity(slots, slots, 51, WIDTH, self.budgets, CROSS_SLOTS, short_length), lambda: self.now
         )
         self.kv, self.cross_kv, self.embeddings = {}, {}, set()
         self.plans, self.encoded, self.fetched, self.outputs = [], [], [], {}
@@ -134,8 +137,8 @@ class Simulation:
         return next(i for i, plan in enumerate(self.plans) if any(c.request_id == request_id for c in plan.chunks))
 
     def _run(self, plan):
-        assert sum(len(chunk.input_ids) for chunk in plan.chunks) <= self.args.chunked_prefill_size
-        assert len(plan.encode) <= 1 or sum(item.cost for item in plan.encode) <= self.args.max_encoder_tokens
+        assert sum(len(chunk.input_ids) for chunk in plan.chunks) <= self.budgets.step_tokens
+        assert len(plan.encode) <= 1 or sum(item.cost for item in plan.encode) <= self.budgets.encoder_tokens
         for key in plan.evict:
             self.embeddings.remove(key)
         failed = {item.digest: "spoiled" for item in plan.encode if item.digest in self.fail_once}
@@ -148,6 +151,8 @@ class Simulation:
 
     def _run_chunk(self, chunk):
         slots, states = array("i", chunk.slots), []
+        if chunk.input_ids == [PENDING]:
+            chunk = msgspec.structs.replace(chunk, input_ids=[self._drawn[slots[-2]]])
         assert len(set(slots)) == len(slots) == chunk.stop
         cross_slots = array("i", chunk.cross_slots)
         if chunk.cross_placements:
@@ -174,6 +179,7 @@ class Simulation:
             assert chunk.draw is None or first + chunk.num_logits == len(states)
         draft = chunk.draw.draft if chunk.draw else []
         draws = [Token(next_token(state)) for state in states[len(states) - len(draft) - 1 :]]
+        self._drawn[slots[-1]] = draws[-1].id
         right = next((index for index, guess in enumerate(draft) if guess != draws[index].id), len(draft))
         return ChunkResult(
             [Token(target) for target in chunk.targets], chunk.draw and draws[right], accepted=draws[:right]

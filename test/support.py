@@ -27,7 +27,7 @@ from sgl_mm.ipc.messages import Features, Generate
 from sgl_mm.models.registry import family_of
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.multimodal.processor import ProcessedMedium
-from sgl_mm.runner.model_runner import ModelRunner
+from sgl_mm.runner.create import create_runner
 from sgl_mm.sampling_params import SamplingParams
 from sgl_mm.scheduler.scheduler import Scheduler
 from sgl_mm.server_args import ServerArgs
@@ -172,8 +172,8 @@ class LocalEngine:
     """The prompt builder, scheduler and runner in one process, so that a test can look inside."""
 
     def __init__(self, model, **flags):
-        checkpoint, args = Checkpoint.open(str(model)), ServerArgs(**flags)
-        self.runner = ModelRunner.load(checkpoint, args)
+        checkpoint, args = Checkpoint.open(str(model)), ServerArgs(**{"device": "cpu", **flags})
+        self.runner = create_runner(checkpoint, args)
         self.scheduler = Scheduler(args, self.runner.capacity)
         self.processor = family_of(checkpoint).processor_class()(checkpoint)
         vocabulary = Vocabulary(checkpoint, self.processor.fill_tokens.values())
@@ -217,11 +217,9 @@ class LocalEngine:
                 Generate(index, prompt.input_ids, params, prompt.media, prompt.namespace, score_from, prompt.adapter)
             )
         while not scheduler.is_idle:
-            if plan := scheduler.plan():
-                self.runner.submit(plan)
-                scheduler.complete(self.runner.collect())
+            is_busy = scheduler.run(scheduler.plan(), self.runner)
             fetches = scheduler.encoder.take_fetches()
-            assert plan or fetches, "the scheduler hangs"
+            assert is_busy or fetches, "the scheduler hangs"
             for fetch in fetches:
                 features = prompts[fetch.request_id].features
                 scheduler.encoder.receive(Features({digest: features[digest] for digest in fetch.digests}))

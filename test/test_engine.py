@@ -8,7 +8,7 @@ from tiny_models import TILE_TOKENS
 
 from sgl_mm.backends.cpu.library import usable_isas
 
-needs_own_kernels = pytest.mark.skipif(set(usable_isas()) <= {"portable"}, reason="torch's sums depend on the batch")
+needs_own_kernels = pytest.mark.skipif(not usable_isas(), reason="torch's sums depend on the batch")
 
 
 def record_encoder_calls(engine):

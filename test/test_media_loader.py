@@ -10,13 +10,13 @@ from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import RequestError
 from sgl_mm.models.smolvlm.processor import SmolVLMProcessor
 from sgl_mm.multimodal.items import Modality
-from sgl_mm.runner.plan import Capacity
+from sgl_mm.runner.plan import Budgets, Capacity
 from sgl_mm.server_args import ServerArgs
 from sgl_mm.tokenizer.media_loader import MediaLoader
 from sgl_mm.tokenizer.media_part import MediaPart
 from sgl_mm.tokenizer.media_settings import SettingsResolver
 
-CAPACITY = Capacity(4096, 4096, 1000, 72)
+CAPACITY = Capacity(4096, 4096, 1000, 72, Budgets.of(ServerArgs()))
 
 
 class CountingProcessor(SmolVLMProcessor):
@@ -103,7 +103,7 @@ def test_a_waiter_is_served_when_the_first_asker_leaves(processor):
 
 
 def test_media_past_the_context_are_not_processed(processor):
-    loader = new_loader(ServerArgs(), processor, Capacity(300, 300, 1000, 72))
+    loader = new_loader(ServerArgs(), processor, Capacity(300, 300, 1000, 72, CAPACITY.budgets))
     with pytest.raises(RequestError, match="maximum context length is 300"):
         asyncio.run(load(loader, *map(part, range(20))))
     assert (len(processor.threads), loader.cache.pinned_bytes) == (3, 0)

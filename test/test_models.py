@@ -15,13 +15,13 @@ from support import LocalEngine, assert_matches, noise, sound
 from torch.overrides import TorchFunctionMode
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from sgl_mm.backends import select
 from sgl_mm.backends.cpu.library import ISA_VARIABLE, usable_isas
 from sgl_mm.backends.reference import ReferenceBackend
 from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
 from sgl_mm.models.registry import family_of
 from sgl_mm.multimodal.items import Modality
-from sgl_mm.runner import model_runner
 from sgl_mm.runner.loader import load_model
 from sgl_mm.server_args import ServerArgs
 from sgl_mm.tokenizer.media_part import MediaPart
@@ -173,9 +173,7 @@ def test_bfloat16_arithmetic_stays_near_float32(request, monkeypatch, family):
     folder = request.getfixturevalue(family)
     exact = scored_logprobs(folder, dtype="float32")
     if "avx512_bf16" not in usable_isas():
-        monkeypatch.setattr(
-            model_runner, "create_cpu_backend", lambda *_: ReferenceBackend(torch.bfloat16, torch.bfloat16)
-        )
+        monkeypatch.setattr(select, "create_cpu_backend", lambda *_: ReferenceBackend(torch.bfloat16, torch.bfloat16))
     assert np.abs(scored_logprobs(folder, dtype="bfloat16") - exact).mean() < 0.1
 
 

@@ -14,7 +14,7 @@ def step(generated=1, tokens=1, encode=(), **sampling):
 def message_sizes(plans, step_seconds=HOLD_SECONDS / 4.5, **last_output):
     """Each plan but the last runs, and gives one token."""
     sent, now = [], 0.0
-    outbox = Outbox(sent.append, lambda: now)
+    outbox = Outbox(sent.append, HOLD_SECONDS, lambda: now)
     outbox.pass_on([], plans[0])
     for index, plan in enumerate(plans[1:], 1):
         now += step_seconds

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from sgl_mm.multimodal.hashing import digest
 from sgl_mm.multimodal.items import Modality, MultimodalDataItem, MultimodalInputs, Span
+from sgl_mm.runner.plan import PENDING
 from sgl_mm.sampling_params import SamplingParams
 
 PHOTO = [(f"tile {index}", 16) for index in range(6)]
@@ -43,6 +44,7 @@ EVENTS = st.one_of(
             "speculative_algorithm": st.sampled_from([None, "NGRAM"]),
             "short_length": st.sampled_from([None, None, 45]),
             "steps_in_flight": st.integers(1, 3),
+            "overlaps": st.booleans(),
             "chunked_prefill_size": st.sampled_from([3, 16, 512]),
             "max_encoder_tokens": st.sampled_from([1, 50]),
             "embedding_cache_mb": st.integers(0, 2),
@@ -109,6 +111,15 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill():
     steps = sim.plans[sim.first_step(stream) :][:40]
     assert all(any(chunk.request_id == stream for chunk in plan.chunks) for plan in steps)
     assert sum(len(plan.encode) for plan in steps) >= 5
+
+
+@pytest.mark.parametrize(("algorithm", "pending"), [(None, 8), ("NGRAM", 0)])
+def test_an_overlapped_stream_is_planned_before_its_token_is_drawn(algorithm, pending):
+    sim = Simulation(steps_in_flight=2, overlaps=True, speculative_algorithm=algorithm)
+    request = sim.add(text(5), tokens=9)
+    sim.finish()
+    assert sim.reply(request) == expected(text(5), tokens=9)
+    assert [plan.chunks[0].input_ids for plan in sim.plans].count([PENDING]) == pending
 
 
 def test_a_slow_fetch_blocks_no_step():

@@ -86,7 +86,7 @@ def write_random_weights(folder, extra=None):
     model = family_of(checkpoint).model_class()(checkpoint, ReferenceBackend(torch.float32, torch.float32))
     tensors = {}
     for name, shape in all_wanted(model).items():
-        is_gain = len(shape) == 1 and name.endswith("weight")
+        is_gain = len(shape) == 1 and name.endswith(("weight", "running_var"))
         tensors[name] = is_gain + torch.randn(shape) * (
             0.1 if len(shape) == 1 else torch.Size(shape[1:]).numel() ** -0.5
         )

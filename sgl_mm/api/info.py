@@ -9,6 +9,7 @@ from sgl_mm import __version__
 from sgl_mm.api.replies import Frames, Json
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.sampling_params import SamplingParams
+from sgl_mm.server_args import MEGABYTE
 from sgl_mm.tokenizer.manager import TokenizerManager
 from sgl_mm.tokenizer.scheduler_client import Job
 
@@ -26,11 +27,15 @@ def model_info(manager: TokenizerManager) -> Json:
 
 
 def server_info(manager: TokenizerManager) -> Json:
+    budgets = manager.capacity.budgets
     return {
         **{name: value for name, value in asdict(manager.args).items() if name != "api_key"},
         "served_model_name": manager.model_name,
         "context_length": manager.capacity.context_length,
         "max_total_num_tokens": manager.capacity.kv_slots,
+        "chunked_prefill_size": budgets.step_tokens,
+        "max_encoder_tokens": budgets.encoder_tokens,
+        "embedding_cache_mb": budgets.embedding_bytes // MEGABYTE,
         "version": __version__,
     }
 

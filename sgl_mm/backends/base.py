@@ -6,6 +6,7 @@ what flows between two ops of a block has the backend's `dtype`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from itertools import accumulate
@@ -15,7 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sgl_mm.backends.sampling import RowSampler
+from sgl_mm.backends.sampling import RowSampler, draw_tokens
+from sgl_mm.backends.transfer import HOST
 
 
 class Activation(Enum):
@@ -68,7 +70,7 @@ class KVCache:
 
 
 class PagedLayout(NamedTuple):
-    """Where a step's sequences lie in the pool. All tensors are int32."""
+    """Where a step's sequences lie in the pool. All tensors are int32, and stay on the host."""
 
     query_bounds: Tensor  # sequence i has the rows query_bounds[i]:query_bounds[i + 1]
     key_bounds: Tensor  # and the slots key_slots[key_bounds[i]:key_bounds[i + 1]]; if causal, its rows' own come last
@@ -91,13 +93,27 @@ def bounds_of(lengths: Iterable[int]) -> Tensor:
     return torch.from_numpy(np.array([0, *accumulate(lengths)], np.int32))
 
 
+class StaticLayout:
+    """A layout of one query a sequence, that a captured step follows as it is loaded anew."""
+
+    def __init__(self, sequences: int, max_keys: int) -> None:
+        bounds = torch.arange(sequences + 1, dtype=torch.int32)
+        self.layout = PagedLayout(bounds, bounds.clone(), torch.zeros(max_keys, dtype=torch.int32))
+
+    def load(self, layout: PagedLayout) -> None:
+        self.layout.key_bounds.copy_(layout.key_bounds)
+        self.layout.key_slots[: len(layout.key_slots)] = layout.key_slots
+
+
 class Backend(ABC):
     name: str
+    device = HOST  # of every tensor that an op takes or gives, but for layouts and bounds
     row_sampler = RowSampler()
 
     def __init__(self, dtype: torch.dtype, storage_dtype: torch.dtype) -> None:
         self.dtype = dtype  # of the inputs to matrix products; sums are always float32
         self.storage_dtype = storage_dtype  # of weights, keys and values
+        self.draw_tokens = draw_tokens
 
     def computed(self, x: Tensor | Normed) -> Tensor:
         """For an op that can't take a norm in."""
@@ -105,7 +121,7 @@ class Backend(ABC):
 
     def allocate_kv(self, slots: int, kv_heads: int, head_dim: int) -> KVCache:
         """Left unwritten, so that the system backs only the slots that get used."""
-        return KVCache(*torch.empty(2, slots, kv_heads, head_dim, dtype=self.storage_dtype))
+        return KVCache(*torch.empty(2, slots, kv_heads, head_dim, dtype=self.storage_dtype, device=self.device))
 
     def run_repeated(self, key: Hashable, step: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
         """Run a small step that calls backend ops only. A backend may record it, and replay it for the same key.
@@ -113,6 +129,18 @@ class Backend(ABC):
         `inputs` are all the tensors that differ between such steps. The result lasts until the next one.
         """
         return step()
+
+    def only_ops(self) -> AbstractContextManager[None]:
+        """Within it, nothing but this backend's ops reads their results, so one may leave work to the next."""
+        return nullcontext()
+
+    def static_layout(self, sequences: int, max_keys: int) -> StaticLayout:
+        return StaticLayout(sequences, max_keys)
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A function that runs the step again, on what its tensors hold by then. Each result replaces the last."""
+        output = step()
+        return lambda: output.copy_(step())
 
     @abstractmethod
     def pack_linear(self, spec: LinearSpec) -> Any:

@@ -1,10 +1,14 @@
-"""The sampler's passes over one row of logits, in numpy: the oracle for the kernels, and what runs without them."""
+"""The sampler's passes over logits, in numpy for a row and in torch for a batch: the oracles for the kernels."""
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from sgl_mm.backends.transfer import upload
 from sgl_mm.sampling_params import SamplingParams
 
 _FIRST_CANDIDATES = 256
@@ -26,6 +30,36 @@ class RowSampler:
         totals = np.cumsum(weights if ids is None else weights[ids], dtype=np.float64)
         index = int(np.searchsorted(totals, (1 - uniform) * totals[-1]))
         return index if ids is None else int(ids[index])
+
+
+class BatchCutoffs(NamedTuple):
+    """Each row's settings, on the host. A `top_k` that keeps all is the vocabulary's size."""
+
+    device: torch.device
+    temperature: np.ndarray
+    top_k: np.ndarray
+    top_p: np.ndarray
+    min_p: np.ndarray
+    uniform: np.ndarray
+
+    def column(self, name: str, dtype: torch.dtype) -> Tensor:
+        return upload(torch.tensor(getattr(self, name)).to(dtype), self.device)
+
+
+def draw_tokens(logits: Tensor, cutoffs: BatchCutoffs) -> Tensor:
+    """What `RowSampler.draw` gives for each row, without reading a value on the host."""
+    temperature, top_k, top_p, min_p, uniform = upload(np.stack(cutoffs[1:])[..., None], logits.device)
+    weights = ((logits - logits.amax(1, keepdim=True)) / temperature.float()).exp()
+    order = places = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
+    if cutoffs.top_k.min() < logits.shape[1] or cutoffs.top_p.min() < 1:
+        is_ranked = (top_k < logits.shape[1]) | (top_p < 1)
+        order = torch.where(is_ranked, logits.argsort(dim=1, descending=True, stable=True), places)
+        weights = weights.gather(1, order).masked_fill_(places >= top_k, 0)
+        totals = weights.cumsum(1, dtype=torch.float64)
+        weights.masked_fill_(places > (totals < top_p * totals[:, -1:]).sum(1, keepdim=True), 0)
+    totals = weights.masked_fill_(weights < min_p, 0).cumsum(1, dtype=torch.float64)
+    place = (totals < (1 - uniform) * totals[:, -1:]).sum(1, keepdim=True)
+    return order.gather(1, place.clamp_(max=logits.shape[1] - 1))[:, 0]
 
 
 def _candidates(weights: np.ndarray, params: SamplingParams) -> np.ndarray | None:

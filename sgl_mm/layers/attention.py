@@ -66,7 +66,7 @@ class CrossAttention(nn.Module):
         self.out_proj = Linear(backend, width, width, bias=True)
 
     def store(self, encoded: Tensor, caches: list[KVCache], slots: Tensor) -> None:
-        no_angles = torch.empty(len(encoded), 0)
+        no_angles = encoded.new_empty(len(encoded), 0)
         self.backend.rotary_kv_write(self.kv_proj(encoded, wide=True), no_angles, caches[self.cache_index], slots)
 
     def forward(self, x: Tensor | Normed, residual: Tensor, context: AttentionContext) -> Tensor:
@@ -110,8 +110,10 @@ class EncoderAttention(nn.Module):
         if cos_sin is None:
             q, k, v = self.qkv_proj(x).unflatten(1, (3, self.heads, -1)).unbind(1)
         else:
-            k, v = torch.empty(2, x.shape[0], self.heads, x.shape[1] // self.heads, dtype=self.backend.dtype)
-            rows = torch.arange(x.shape[0], dtype=torch.int32)
+            k, v = torch.empty(
+                2, x.shape[0], self.heads, x.shape[1] // self.heads, dtype=self.backend.dtype, device=cos_sin.device
+            )
+            rows = torch.arange(x.shape[0], dtype=torch.int32, device=cos_sin.device)
             q = self.backend.rotary_kv_write(self.qkv_proj(x, wide=True), cos_sin, KVCache(k, v), rows)
         if isinstance(sequences, PagedLayout):
             attended = self.backend.cross_attention(q.flatten(1), KVCache(k, v), sequences, self.scale)

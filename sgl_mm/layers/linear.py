@@ -58,7 +58,7 @@ class Linear(WeightedLayer):
         given = list(tensors.values())
         weights, biases = given[: len(self.parts)], dict(zip(self.biased, given[len(self.parts) :], strict=True))
         weight = (torch.cat(weights) if len(weights) > 1 else weights[0]).reshape(-1, math.prod(self.input_shape))
-        bias = torch.cat([biases.get(part, torch.zeros(size)) for part, size in self.parts.items()])
+        bias = torch.cat([biases.get(part, weight.new_zeros(size)) for part, size in self.parts.items()])
         spec = LinearSpec(
             self._gate_first(weight),
             self._gate_first(bias) if biases else None,

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from sgl_mm.backends.base import Backend, KVCache
+from sgl_mm.backends.transfer import upload
 from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.layers.attention import AttentionContext
 from sgl_mm.layers.embedding import Embedding
@@ -52,8 +53,9 @@ class Decoder(nn.Module, ABC):
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         """Layers call backend ops only, so that a step can be recorded and replayed."""
-        for layer in self.layers:
-            x = layer(x, context)
+        with self.lm_head.backend.only_ops():
+            for layer in self.layers:
+                x = layer(x, context)
         return x
 
     def logits(self, states: Tensor, rows: Tensor) -> Tensor:
@@ -83,9 +85,14 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         super().__init__()
+        self.device = backend.device
         # Checkpoints to read, each with a function that names its tensors. Later ones override earlier ones.
         self.weight_sources: list[tuple[Checkpoint, Callable[[str], str]]] = [(checkpoint, str)]
         self.adapters: dict[str, Checkpoint | BuiltInAdapter] = {}  # a checkpoint holds one in PEFT's form
+
+    def features(self, items: Sequence[MultimodalDataItem]) -> list[Tensor]:
+        """On the device, in the type that they came in."""
+        return [upload(item.feature, self.device) for item in items if item.feature is not None]
 
     def apply_rules(self, logits: np.ndarray, history: list[int], num_generated: int) -> np.ndarray:
         """One row of logits, without the tokens that may not follow; for requests that ask for it."""

@@ -2,11 +2,12 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 
 import torch
 from torch import Tensor
 
+from sgl_mm.backends.transfer import upload
 from sgl_mm.multimodal.items import Modality, MultimodalDataItem, Placement
 
 logger = logging.getLogger(__name__)
@@ -19,14 +20,15 @@ def general_mm_embed_routine(
     feature_functions: Mapping[Modality, FeatureFunction],
     missing_items: Iterable[MultimodalDataItem],
     placements: Iterable[Placement],
-    cache: dict[bytes, Tensor],
+    cache: MutableMapping[bytes, Tensor],
+    device: torch.device,
 ) -> tuple[Tensor, dict[bytes, str]]:
     """Embed a step's tokens, with items' rows in place of their placeholders.
 
     The missing items of all requests are encoded into `cache`, in one call per modality. Returns the
     embeddings, and the cause for each item that failed: such an item's rows are left as they were.
     """
-    failures = encode_items(feature_functions, missing_items, cache)
+    failures = encode_items(feature_functions, missing_items, cache, device)
     # A placeholder's id may lie past the end of the table.
     placements, text_ids = list(placements), input_ids.clone()
     for _, _, target, rows in placements:
@@ -41,12 +43,14 @@ def general_mm_embed_routine(
 def encode_items(
     feature_functions: Mapping[Modality, FeatureFunction],
     items: Iterable[MultimodalDataItem],
-    cache: dict[bytes, Tensor],
+    cache: MutableMapping[bytes, Tensor],
+    device: torch.device,
 ) -> dict[bytes, str]:
     batches = defaultdict(list)
     for item in items:
         if item.precomputed:
-            cache[item.digest] = torch.tensor(item.feature)
+            assert item.feature is not None
+            cache[item.digest] = upload(item.feature, device)
         else:
             batches[item.modality].append(item)
     failures: dict[bytes, str] = {}
@@ -55,20 +59,25 @@ def encode_items(
     return failures
 
 
-def _encode(encode: FeatureFunction, items: list[MultimodalDataItem], cache: dict[bytes, Tensor]) -> dict[bytes, str]:
+def _encode(
+    encode: FeatureFunction, items: list[MultimodalDataItem], cache: MutableMapping[bytes, Tensor]
+) -> dict[bytes, str]:
     try:
-        outputs = list(zip(items, encode(items), strict=True))
-        for item, rows in outputs:
-            if len(rows) != item.num_tokens:
-                raise ValueError(f"the encoder gave {len(rows)} rows for {item.num_tokens} placeholders")
-            if not rows.isfinite().all():
-                raise ValueError("the encoder's output is not finite")
+        cache.update(_own_rows(encode, items))
+        return {}
     except Exception as error:
         if len(items) == 1:
             logger.exception("An item could not be encoded")
             return {items[0].digest: str(error)}
-        # One request's item must not fail the others.
-        return {digest: cause for item in items for digest, cause in _encode(encode, [item], cache).items()}
+    # One request's item must not fail the others, and half a batch may fit where all ran out of memory.
+    # This is outside the handler, whose traceback holds the failed batch's tensors.
+    return _encode(encode, items[: len(items) // 2], cache) | _encode(encode, items[len(items) // 2 :], cache)
+
+
+def _own_rows(encode: FeatureFunction, items: list[MultimodalDataItem]) -> dict[bytes, Tensor]:
+    outputs = list(zip(items, encode(items), strict=True))
+    for item, rows in outputs:
+        if len(rows) != item.num_tokens:
+            raise ValueError(f"the encoder gave {len(rows)} rows for {item.num_tokens} placeholders")
     # A view would keep its whole batch in memory, past the cache's budget.
-    cache.update((item.digest, rows.clone()) for item, rows in outputs)
-    return {}
+    return {item.digest: rows.clone() for item, rows in outputs}

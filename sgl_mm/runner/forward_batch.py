@@ -1,4 +1,4 @@
-"""A step's chunks as flat tensors."""
+"""A step's chunks as flat tensors. Ids, positions and layouts stay on the host."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sgl_mm.backends.base import PagedLayout
+from sgl_mm.backends.transfer import upload
 from sgl_mm.layers.attention import CrossLayout
 from sgl_mm.layers.rotary import Positions
 from sgl_mm.multimodal.items import CrossRun, Placement
@@ -27,7 +28,7 @@ class ForwardBatch:
     logit_rows: Tensor
 
     @classmethod
-    def of(cls, chunks: Sequence[Chunk], adapter_ids: Mapping[str | None, int]) -> "ForwardBatch":
+    def of(cls, chunks: Sequence[Chunk], adapter_ids: Mapping[str | None, int], device: torch.device) -> "ForwardBatch":
         input_ids: list[int] = []
         logit_rows: list[int] = []
         placements: list[Placement] = []
@@ -47,12 +48,21 @@ class ForwardBatch:
             _int32(input_ids),
             _positions(chunks),
             layout,
-            _int32(np.concatenate(written)),
-            _int32(adapters),
-            _cross_layout(chunks),
+            upload(_int32(np.concatenate(written)), device),
+            upload(_int32(adapters), device),
+            _cross_layout(chunks, device),
             placements,
-            _int32(logit_rows),
+            upload(_int32(logit_rows), device),
         )
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.layout.query_bounds) - 1
+
+    @property
+    def is_decoding(self) -> bool:
+        """Each sequence has one token, and wants its logits."""
+        return len(self.input_ids) == self.num_sequences == len(self.logit_rows)
 
     def decoder_inputs(self) -> list[Tensor]:
         """Each tensor of the batch that a decoder reads, once."""
@@ -71,7 +81,7 @@ def _positions(chunks: Sequence[Chunk]) -> Positions:
     return Positions(values, torch.tensor([chunk.is_long for chunk in chunks for _ in chunk.input_ids]))
 
 
-def _cross_layout(chunks: Sequence[Chunk]) -> CrossLayout | None:
+def _cross_layout(chunks: Sequence[Chunk], device: torch.device) -> CrossLayout | None:
     """Each run of tokens that see the same rows is a sequence of its own."""
     if not any(run.stop for chunk in chunks for run in chunk.cross_runs):
         return None
@@ -80,7 +90,7 @@ def _cross_layout(chunks: Sequence[Chunk]) -> CrossLayout | None:
     tokens = [run.tokens for _, run in runs]
     sees = np.repeat([len(seen) > 0 for seen in slots], tokens)
     layout = PagedLayout.of(tokens, map(len, slots), _int32(np.concatenate(slots)))
-    return CrossLayout(layout, _int32(np.where(sees, np.arange(len(sees)), -1)))
+    return CrossLayout(layout, upload(_int32(np.where(sees, np.arange(len(sees)), -1)), device))
 
 
 def _int32(values: list[int] | np.ndarray) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ class _Stored(NamedTuple):
 def load_model(checkpoint: Checkpoint, backend: Backend, *, dummy: bool = False) -> Model:
     model: Model = family_of(checkpoint).model_class()(checkpoint, backend)
     layers = wanted_tensors(model)
-    read = _random_tensor if dummy else _checked_reader(checkpoint, model)
+    read = partial(_random_tensor, backend.device) if dummy else _checked_reader(checkpoint, model, backend.device)
     for layer, wanted in tqdm(layers.items(), "Loading weights", unit="layer", mininterval=0.5):
         layer.load({name: read(name, shape) for name, shape in wanted.items()})
     if not dummy:
@@ -74,11 +75,11 @@ def wanted_tensors(model: Model) -> dict[WeightedLayer, dict[str, Shape]]:
     }
 
 
-def _random_tensor(name: str, shape: Shape) -> Tensor:
-    return torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
+def _random_tensor(device: torch.device, name: str, shape: Shape) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device=device).uniform_(-0.03, 0.03)
 
 
-def _checked_reader(checkpoint: Checkpoint, model: Model) -> Callable[[str, Shape], Tensor]:
+def _checked_reader(checkpoint: Checkpoint, model: Model, device: torch.device) -> Callable[[str, Shape], Tensor]:
     stored: dict[str, _Stored] = {}
     for source, rename in model.weight_sources:
         source.download(source.weight_files())
@@ -103,7 +104,7 @@ def _checked_reader(checkpoint: Checkpoint, model: Model) -> Callable[[str, Shap
     def read(name: str, shape: Shape) -> Tensor:
         # Opened each time: a mapping that stayed would hold the whole file in memory beside the packed weights.
         with safe_open(stored[name].file, "pt") as file:
-            return file.get_tensor(stored[name].name)
+            return file.get_tensor(stored[name].name).to(device)
 
     return read
 

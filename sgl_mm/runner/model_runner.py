@@ -1,29 +1,25 @@
 """Owns every tensor: weights, the KV pools and cached embeddings."""
 
 import logging
-import os
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Container, MutableMapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
 from sgl_mm.backends.base import Backend
-from sgl_mm.backends.cpu.select import create_cpu_backend
-from sgl_mm.checkpoint import Checkpoint
-from sgl_mm.host import cpu_quota
+from sgl_mm.backends.transfer import Marker, download, upload
 from sgl_mm.layers.attention import AttentionContext, CrossContext
 from sgl_mm.models.base import Model
 from sgl_mm.multimodal.embed import FeatureFunction, encode_items, general_mm_embed_routine
 from sgl_mm.multimodal.items import Modality, MultimodalDataItem
 from sgl_mm.runner.forward_batch import ForwardBatch
-from sgl_mm.runner.kv_pool import choose_capacity
-from sgl_mm.runner.loader import load_model
-from sgl_mm.runner.plan import Chunk, ChunkResult, StepPlan, StepResult
+from sgl_mm.runner.plan import Capacity, Chunk, ChunkResult, Outcome, StepPlan, StepResult
 from sgl_mm.runner.sampler import NOT_FINITE, Sampler
-from sgl_mm.server_args import ServerArgs
 
 logger = logging.getLogger(__name__)
 # Steps with one token a request recur all the time. Up to this size, Python is a large share of their cost.
@@ -32,70 +28,80 @@ MAX_REPEATED_BATCH = 64
 MAX_REPEATED_ROWS = 16
 
 
-class ModelRunner:
-    def __init__(self, model: Model, backend: Backend, args: ServerArgs) -> None:
-        shape = model.decoder.shape
-        self.model, self._backend = model, backend
-        self.capacity = capacity = choose_capacity(shape, backend.storage_dtype, args)
-        self.embedding_cache: dict[bytes, Tensor] = {}
-        allocate = partial(backend.allocate_kv, kv_heads=shape.kv_heads, head_dim=shape.head_dim)
-        self._kv_pool = [allocate(capacity.kv_slots) for _ in range(shape.layers)]
-        self._cross_pool = [allocate(capacity.cross_slots) for _ in range(shape.cross_layers)]
-        self._adapter_ids = {name: index for index, name in enumerate([None, *model.adapters], -1)}
-        self._sample = Sampler(backend.row_sampler, model.apply_rules)
-        self._results: deque[StepResult] = deque()
+class _Step(NamedTuple):
+    outcome: Outcome
+    failures: dict[bytes, str]
+    is_finite: dict[bytes, Tensor]  # each new embedding
+    done: Marker
 
-    @classmethod
-    def load(cls, checkpoint: Checkpoint, args: ServerArgs) -> "ModelRunner":
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(min(torch.get_num_threads(), cpu_quota()))
-        backend = create_cpu_backend(args.dtype, args.quantization)
-        runner = cls(load_model(checkpoint, backend, dummy=args.load_format == "dummy"), backend, args)
-        logger.info(
-            "Running on %s: %s arithmetic, %d threads, room for %d tokens.",
-            backend.name,
-            str(backend.dtype).removeprefix("torch."),
-            torch.get_num_threads(),
-            runner.capacity.kv_slots,
-        )
-        return runner
+
+class ModelRunner:
+    def __init__(self, model: Model, backend: Backend, capacity: Capacity) -> None:
+        shape = model.decoder.shape
+        self.model, self.backend, self.capacity = model, backend, capacity
+        self.embedding_cache: MutableMapping[bytes, Tensor] = {}
+        # Each pool ends with a spare slot, for a padded batch's extra rows.
+        allocate = partial(backend.allocate_kv, kv_heads=shape.kv_heads, head_dim=shape.head_dim)
+        self._kv_pool = [allocate(capacity.kv_slots + 1) for _ in range(shape.layers)]
+        self._cross_pool = [allocate(capacity.cross_slots + 1) for _ in range(shape.cross_layers)]
+        for cache in self._cross_pool:
+            cache.keys[-1].zero_()
+            cache.values[-1].zero_()
+        self._adapter_ids = {name: index for index, name in enumerate([None, *model.adapters], -1)}
+        self._sampler = Sampler(backend.row_sampler, model.apply_rules)
+        self._steps: deque[_Step] = deque()
 
     def submit(self, plan: StepPlan) -> None:
         """Start a step. On a CPU it is also finished by the time this returns."""
         for digest in plan.evict:
             del self.embedding_cache[digest]
         with torch.inference_mode():
-            self._results.append(self._run_apart_on_error(plan.chunks, plan.encode))
+            outcome, failures = self._run_apart_on_error(plan.chunks, plan.encode)
+            encoded = [item.digest for item in plan.encode if item.digest not in failures]
+            is_finite = {digest: download(self.embedding_cache[digest].isfinite().all()) for digest in encoded}
+        self._steps.append(_Step(outcome, failures, is_finite, Marker(self.backend.device)))
 
     def collect(self) -> StepResult:
         """The result of the oldest step that was submitted."""
-        return self._results.popleft()
+        step = self._steps.popleft()
+        step.done.wait()
+        for digest, is_finite in step.is_finite.items():
+            if not is_finite:
+                logger.error("An encoder's output is not finite")
+                step.failures[digest] = "the encoder's output is not finite"
+                del self.embedding_cache[digest]
+        return StepResult(step.outcome(), step.failures)
 
-    def _run_apart_on_error(self, chunks: Sequence[Chunk], items: Sequence[MultimodalDataItem]) -> StepResult:
+    def _run_apart_on_error(
+        self, chunks: Sequence[Chunk], items: Sequence[MultimodalDataItem]
+    ) -> tuple[Outcome, dict[bytes, str]]:
         if chunks:
             try:
                 return self._run(chunks, items)
             except Exception:
                 logger.exception("A step failed, so its requests run again one by one")
         unencoded = [item for item in items if item.digest not in self.embedding_cache]
-        failures = encode_items(self._feature_functions(), unencoded, self.embedding_cache)
-        return StepResult([self._run_alone(chunk) for chunk in chunks], failures)
+        failures = encode_items(self._feature_functions(), unencoded, self.embedding_cache, self.backend.device)
+        outcomes = [self._run_alone(chunk) for chunk in chunks]
+        return lambda: [outcome()[0] for outcome in outcomes], failures
 
-    def _run_alone(self, chunk: Chunk) -> ChunkResult:
+    def _run_alone(self, chunk: Chunk) -> Outcome:
         try:
-            return self._run([chunk], []).chunks[0]
+            return self._run([chunk], [])[0]
         except Exception as error:
-            return ChunkResult(error=str(error))
+            results = [ChunkResult(error=str(error))]
+            return lambda: results
 
-    def _run(self, chunks: Sequence[Chunk], items: Sequence[MultimodalDataItem]) -> StepResult:
-        decoder, batch = self.model.decoder, ForwardBatch.of(chunks, self._adapter_ids)
+    def _run(self, chunks: Sequence[Chunk], items: Sequence[MultimodalDataItem]) -> tuple[Outcome, dict[bytes, str]]:
+        decoder, batch = self.model.decoder, ForwardBatch.of(chunks, self._adapter_ids, self.backend.device)
         embeddings, failures = general_mm_embed_routine(
             batch.input_ids,
-            decoder.embed_tokens,
+            partial(self._embed_tokens, chunks),
             self._feature_functions(),
             items,
             batch.placements,
             self.embedding_cache,
+            self.backend.device,
         )
         self._project_cross_items(chunks, failures)
         queries: list[Tensor] | None = [] if any(chunk.attention_maps for chunk in chunks) else None
@@ -103,36 +109,53 @@ class ModelRunner:
         embeddings, cos_sin = decoder.position(embeddings, batch.positions)
         context = AttentionContext(cos_sin, batch.layout, batch.write_slots, self._kv_pool, batch.adapters, cross)
         is_plain = queries is None and not any(chunk.pools for chunk in chunks)
-        rows, logit_rows = len(embeddings), len(batch.logit_rows)
-        if (
-            is_plain
-            and logit_rows
-            and rows <= (MAX_REPEATED_BATCH if rows == len(chunks) == logit_rows else MAX_REPEATED_ROWS)
-        ):
-            logits = self._backend.run_repeated(
-                (decoder, rows, len(chunks), logit_rows, cross and len(cross.layout.query_bounds)),
-                lambda: decoder.logits(decoder(embeddings, context), batch.logit_rows),
-                (embeddings, cos_sin, *batch.decoder_inputs()),
-            )
-            return StepResult(self._sample(logits, chunks), failures)
+        if is_plain and (logits := self._repeated_logits(embeddings, context, batch)) is not None:
+            return self._sample(logits, chunks), failures
         states = decoder(embeddings, context)
-        results = self._sample(decoder.logits(states, batch.logit_rows), chunks)
-        for index, end in enumerate(batch.layout.query_bounds[1:].tolist()):
-            if chunks[index].pools:
-                results[index] = _pooled(decoder.norm(states[end - 1 : end], wide=True)[0])
-        if queries:
-            for index, rows in enumerate(batch.logit_rows.split([chunk.num_logits for chunk in chunks])):
-                if (chunk := chunks[index]).attention_maps and chunk.targets:
-                    own = [layer[rows[: len(chunk.targets)]] for layer in queries]
-                    maps = decoder.attention_maps(own, self._cross_pool, _cross_slots(chunk))
-                    results[index] = msgspec.structs.replace(results[index], attention_maps=maps.half().numpy())
-        return StepResult(results, failures)
+        sampled = self._sample(decoder.logits(states, batch.logit_rows), chunks)
+        pooled = {
+            index: download(decoder.norm(states[end - 1 : end], wide=True)[0])
+            for index, end in enumerate(batch.layout.query_bounds[1:].tolist())
+            if chunks[index].pools
+        }
+        maps = self._attention_maps(chunks, batch, queries) if queries else {}
+        return lambda: _with_extras(sampled(), pooled, maps), failures
+
+    def _embed_tokens(self, chunks: Sequence[Chunk], ids: Tensor) -> Tensor:
+        return self.model.decoder.embed_tokens(ids)
+
+    def _repeated_logits(self, embeddings: Tensor, context: AttentionContext, batch: ForwardBatch) -> Tensor | None:
+        """None for a step that is not worth recording."""
+        decoder, rows, logit_rows, cross = self.model.decoder, len(embeddings), len(batch.logit_rows), context.cross
+        if not logit_rows or rows > (MAX_REPEATED_BATCH if batch.is_decoding else MAX_REPEATED_ROWS):
+            return None
+        return self.backend.run_repeated(
+            (decoder, rows, batch.num_sequences, logit_rows, cross and len(cross.layout.query_bounds)),
+            lambda: decoder.logits(decoder(embeddings, context), batch.logit_rows),
+            (embeddings, context.cos_sin, *batch.decoder_inputs()),
+        )
+
+    def _sample(self, logits: Tensor, chunks: Sequence[Chunk]) -> Outcome:
+        results = self._sampler(logits, chunks)
+        return lambda: results
+
+    def _attention_maps(self, chunks: Sequence[Chunk], batch: ForwardBatch, queries: list[Tensor]) -> dict[int, Tensor]:
+        maps = {}
+        for index, rows in enumerate(batch.logit_rows.split([chunk.num_logits for chunk in chunks])):
+            if (chunk := chunks[index]).attention_maps and chunk.targets:
+                own = [layer[rows[: len(chunk.targets)]] for layer in queries]
+                scores = self.model.decoder.attention_maps(own, self._cross_pool, self._cross_slots(chunk))
+                maps[index] = download(scores.half())
+        return maps
+
+    def _cross_slots(self, chunk: Chunk) -> Tensor:
+        return upload(np.frombuffer(chunk.cross_slots, np.int32), self.backend.device)
 
     def _project_cross_items(self, chunks: Sequence[Chunk], failed: Container[bytes]) -> None:
         for chunk in chunks:
             for digest, source, target, rows in chunk.cross_placements:
                 if digest not in failed:
-                    encoded, slots = self.embedding_cache[digest], _cross_slots(chunk)[target : target + rows]
+                    encoded, slots = self.embedding_cache[digest], self._cross_slots(chunk)[target : target + rows]
                     self.model.decoder.store_cross(encoded[source : source + rows], self._cross_pool, slots)
 
     def _feature_functions(self) -> dict[Modality, FeatureFunction]:
@@ -143,11 +166,10 @@ class ModelRunner:
         }
 
 
-def _pooled(state: Tensor) -> ChunkResult:
-    if not state.isfinite().all():
-        return ChunkResult(error=NOT_FINITE)
-    return ChunkResult(pooled=torch.nn.functional.normalize(state, dim=0).numpy())
-
-
-def _cross_slots(chunk: Chunk) -> Tensor:
-    return torch.frombuffer(bytearray(chunk.cross_slots), dtype=torch.int32)
+def _with_extras(results: list[ChunkResult], pooled: dict[int, Tensor], maps: dict[int, Tensor]) -> list[ChunkResult]:
+    for index, state in pooled.items():
+        unit = torch.nn.functional.normalize(state, dim=0).numpy()
+        results[index] = ChunkResult(pooled=unit) if state.isfinite().all() else ChunkResult(error=NOT_FINITE)
+    for index, scores in maps.items():
+        results[index] = msgspec.structs.replace(results[index], attention_maps=scores.numpy())
+    return results

@@ -1,5 +1,7 @@
 """What the scheduler and the runner exchange. It is all serialisable, and the runner keeps no state per request."""
 
+import random
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import msgspec
@@ -7,6 +9,29 @@ import numpy as np
 
 from sgl_mm.multimodal.items import CrossRun, MultimodalDataItem, Placement
 from sgl_mm.sampling_params import SamplingParams, Token
+from sgl_mm.server_args import CPU_DEFAULTS, GPU_DEFAULTS, MEGABYTE, ServerArgs
+
+PENDING = -1  # stands for the token that the request's step in flight is drawing
+
+
+class Budgets(msgspec.Struct, frozen=True):
+    """The flags whose defaults depend on the device."""
+
+    step_tokens: int
+    encoder_tokens: int
+    embedding_bytes: int
+    overlaps: bool  # the runner takes a step before the last one is collected, and `PENDING` in it
+
+    @classmethod
+    def of(cls, args: ServerArgs, *, on_gpu: bool = False, overlaps: bool = False) -> "Budgets":
+        def flag(name: str) -> int:
+            return (
+                (GPU_DEFAULTS if on_gpu else CPU_DEFAULTS)[name] if getattr(args, name) is None else getattr(args, name)
+            )
+
+        return cls(
+            flag("chunked_prefill_size"), flag("max_encoder_tokens"), flag("embedding_cache_mb") * MEGABYTE, overlaps
+        )
 
 
 class Capacity(msgspec.Struct, frozen=True):
@@ -16,6 +41,7 @@ class Capacity(msgspec.Struct, frozen=True):
     context_length: int
     vocab_size: int
     width: int  # of an embedding
+    budgets: Budgets
     cross_slots: int = 0
     short_length: int | None = None  # in a longer sequence every token has other keys, as with LongRoPE
 
@@ -31,6 +57,19 @@ class Draw(msgspec.Struct, frozen=True):
     history: list[int]  # the prompt and the reply so far; empty unless a penalty or a rule needs them
     allowed: bytes | None = None  # under a grammar: a bit for each token, lowest first
     draft: list[int] = []  # the chunk's last tokens, which are only guessed: there is a draw before each, too
+
+    def along_draft(self) -> Iterator["Draw"]:
+        """This draw, and those after each guess. Each is the one that would be made without a draft."""
+        yield self
+        for count in range(1, len(self.draft) + 1):
+            yield Draw(self.num_generated + count, self.history and self.history + self.draft[:count])
+
+    def uniform(self, params: SamplingParams) -> float:
+        return random.Random(params.seed << 32 | self.num_generated).random()
+
+    def changes_logits(self, params: SamplingParams) -> bool:
+        is_early = self.num_generated < params.min_new_tokens
+        return bool(self.allowed is not None or params.logit_bias or params.has_penalties or is_early)
 
 
 class Chunk(msgspec.Struct, frozen=True):
@@ -58,6 +97,9 @@ class Chunk(msgspec.Struct, frozen=True):
     def stop(self) -> int:
         return self.start + len(self.input_ids)
 
+    def slot_at(self, position: int) -> int:
+        return memoryview(self.slots).cast("i")[position]
+
     @property
     def num_logits(self) -> int:
         return len(self.targets) + (0 if self.draw is None else 1 + len(self.draw.draft))
@@ -76,6 +118,9 @@ class ChunkResult(msgspec.Struct, frozen=True):
     attention_maps: np.ndarray | None = None
     pooled: np.ndarray | None = None  # the last token's final state, of length 1
     accepted: list[Token] = []  # the draws before `drawn`, which all came out as the draft has them
+
+
+Outcome = Callable[[], list[ChunkResult]]  # to be called once the device has done the step
 
 
 class StepResult(msgspec.Struct, frozen=True):

@@ -1,8 +1,7 @@
 """From logits to tokens and logprobs. Logprobs are the model's own, before temperature, bias and penalties."""
 
 import math
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -13,7 +12,6 @@ from sgl_mm.sampling_params import SamplingParams, Token
 
 Rules = Callable[[np.ndarray, list[int], int], np.ndarray]  # like `Model.apply_rules`
 NOT_FINITE = "the model's output is not finite"
-_GREEDY_BELOW = 1e-5
 
 
 class Sampler:
@@ -30,18 +28,8 @@ class Sampler:
             return ChunkResult(error=NOT_FINITE)
         params = chunk.sampling
         scored = [self._describe(row, target, params) for row, target in zip(rows, chunk.targets, strict=False)]
-        if chunk.draw is None:
-            return ChunkResult(scored)
-        # Each draw is the one that would be made without a draft, so a draft changes nothing but the speed.
-        draw, accepted = chunk.draw, []
-        drawn = self._draw(rows[len(scored)], params, draw)
-        for guess, row in zip(draw.draft, rows[len(scored) + 1 :], strict=True):
-            if drawn.id != guess or guess in params.stop_token_ids:
-                break
-            accepted.append(drawn)
-            draw = Draw(draw.num_generated + 1, draw.history and [*draw.history, guess])
-            drawn = self._draw(row, params, draw)
-        return ChunkResult(scored, drawn, accepted=accepted)
+        along = zip(rows[len(scored) :], chunk.draw.along_draft() if chunk.draw else (), strict=True)
+        return settle_draft(chunk, scored, (self._draw(row, params, draw) for row, draw in along))
 
     def _draw(self, logits: np.ndarray, params: SamplingParams, draw: Draw) -> Token:
         allowed = self._rules(logits, draw.history, draw.num_generated) if params.model_rules else logits
@@ -56,9 +44,9 @@ class Sampler:
 
     def _choose(self, logits: np.ndarray, params: SamplingParams, draw: Draw) -> int:
         best = int(logits.argmax())
-        if params.temperature < _GREEDY_BELOW or params.top_k == 1 or not math.isfinite(logits[best]):
+        if params.is_greedy or not math.isfinite(logits[best]):
             return best
-        return self._rows.draw(logits, params, random.Random(params.seed << 32 | draw.num_generated).random())
+        return self._rows.draw(logits, params, draw.uniform(params))
 
     def _describe(self, logits: np.ndarray, token: int, params: SamplingParams) -> Token:
         if token >= len(logits):  # a placeholder may have no logit
@@ -67,6 +55,19 @@ class Sampler:
         best = self._rows.best(logits, params.top_logprobs).tolist() if params.top_logprobs else []
         top = [(other, float(logits[other]) - log_total) for other in best + params.logprob_ids]
         return Token(token, float(logits[token]) - log_total, top)
+
+
+def settle_draft(chunk: Chunk, scored: list[Token], draws: Iterator[Token]) -> ChunkResult:
+    """Takes draws for as long as they come out as the draft has them, so a draft changes nothing but the speed."""
+    if chunk.draw is None:
+        return ChunkResult(scored)
+    accepted, drawn = [], next(draws)
+    for guess in chunk.draw.draft:
+        if drawn.id != guess or guess in chunk.sampling.stop_token_ids:
+            break
+        accepted.append(drawn)
+        drawn = next(draws)
+    return ChunkResult(scored, drawn, accepted=accepted)
 
 
 def _adjust(logits: np.ndarray, params: SamplingParams, draw: Draw) -> np.ndarray:

@@ -11,8 +11,10 @@ HOLD_SECONDS = 0.05  # about a frame of film
 
 
 class Outbox:
-    def __init__(self, send: Callable[[list[Output]], None], clock: Callable[[], float] = time.monotonic) -> None:
-        self._send, self._clock = send, clock
+    def __init__(
+        self, send: Callable[[list[Output]], None], seconds: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._send, self._seconds, self._clock = send, seconds, clock
         self._held: list[Output] = []
         self._sent_at = self._last_call = clock()
         self._last_step_streamed = False
@@ -22,7 +24,7 @@ class Outbox:
         now, streams = self._clock(), upcoming is not None and _only_streams(upcoming)
         self._held += outputs
         next_call = 2 * now - self._last_call
-        may_wait = streams and self._last_step_streamed and next_call < self._sent_at + HOLD_SECONDS
+        may_wait = streams and self._last_step_streamed and next_call < self._sent_at + self._seconds
         if self._held and (not may_wait or any(output.finish_reason or output.failure for output in outputs)):
             self._send(self._held)
             self._held, self._sent_at = [], now

@@ -15,7 +15,7 @@ from sgl_mm.ipc.messages import ToScheduler, ToTokenizer
 from sgl_mm.ipc.parent import follow_parent
 from sgl_mm.logs import configure_logging
 from sgl_mm.runner.plan import Runner
-from sgl_mm.scheduler.outbox import Outbox
+from sgl_mm.scheduler.outbox import HOLD_SECONDS, Outbox
 from sgl_mm.scheduler.scheduler import Scheduler
 
 GRAMMAR_CHECK_SECONDS = 0.2  # how often to see whether the grammar process is stuck or gone
@@ -26,12 +26,12 @@ def main(folder: Path) -> None:
     configure_logging()
     gc.disable()  # imports make many objects and no garbage
     channel = scheduler_channel(folder)
-    from sgl_mm.runner.model_runner import ModelRunner  # torch loads while our parent finds the checkpoint
+    from sgl_mm.runner.create import create_runner  # torch loads while our parent finds the checkpoint
 
     (load,) = channel.receive_all(wait=True)
     assert isinstance(load, messages.Load)
     try:
-        runner = ModelRunner.load(Checkpoint(Path(load.folder), load.hub_name), load.args)
+        runner = create_runner(Checkpoint(Path(load.folder), load.hub_name), load.args)
     except StartupError as error:
         channel.send(messages.LoadFailed(str(error)))
         signal.pause()  # our parent reports it, and ends us
@@ -48,11 +48,12 @@ def main(folder: Path) -> None:
 def _serve(
     channel: Channel[ToTokenizer, ToScheduler], scheduler: Scheduler, runner: Runner, grammars: GrammarClient
 ) -> None:
-    plan, outbox = None, Outbox(lambda outputs: channel.send(messages.Outputs(outputs)))
+    hold_seconds = 0 if scheduler.budgets.overlaps else HOLD_SECONDS  # beside a GPU there are cores to spare
+    is_busy, outbox = False, Outbox(lambda outputs: channel.send(messages.Outputs(outputs)), hold_seconds)
     while True:
-        if plan is None and grammars.awaited:
+        if not is_busy and grammars.awaited:
             wait_for_any([channel, grammars.awaited], GRAMMAR_CHECK_SECONDS)
-        for message in channel.receive_all(wait=plan is None and not grammars.awaited):
+        for message in channel.receive_all(wait=not is_busy and not grammars.awaited):
             _handle(message, scheduler, channel)
         for guidance in grammars.exchange(scheduler.take_grammar_calls()):
             scheduler.guide(guidance)
@@ -60,10 +61,8 @@ def _serve(
         for fetch in scheduler.encoder.take_fetches():
             channel.send(fetch)
         outbox.pass_on(scheduler.take_outputs(), plan)
-        if plan:
-            runner.submit(plan)
-            scheduler.complete(runner.collect())
-        elif scheduler.is_idle:
+        is_busy = scheduler.run(plan, runner)
+        if not is_busy and scheduler.is_idle:
             scheduler.audit_idle()
 
 

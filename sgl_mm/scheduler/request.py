@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from sgl_mm.grammar.messages import Advance, Guidance
 from sgl_mm.ipc.messages import FinishReason, Generate, Output
 from sgl_mm.multimodal.items import CrossRun, MultimodalDataItem, MultimodalInputs, cross_runs
 from sgl_mm.multimodal.positions import joined, positions_between
-from sgl_mm.runner.plan import Chunk, ChunkResult, Draw
+from sgl_mm.runner.plan import PENDING, Chunk, ChunkResult, Draw
 from sgl_mm.sampling_params import Token
 from sgl_mm.scheduler.drafts import NgramDrafter
 from sgl_mm.scheduler.radix_cache import Node
@@ -69,7 +70,7 @@ class Request:
 
     @property
     def num_unscheduled(self) -> int:
-        return max(len(self.token_ids) - len(self.slots), 0)  # a draft in flight has slots too
+        return max(len(self.token_ids) - len(self.slots), 0)  # a draft or a pending token has a slot too
 
     @property
     def cross_length(self) -> int:
@@ -183,6 +184,11 @@ class Request:
             attention_maps=self.attention_maps,
             pools=self.pools and stop == self.num_known,
         )
+
+    def take_pending_chunk(self) -> Chunk:
+        """The work for the token that a step in flight is drawing, which has a slot already."""
+        history = [*self.token_ids, PENDING] if self.sampling.has_penalties else []
+        return replace(self.take_chunk(self.num_known, [PENDING]), draw=Draw(self.num_generated + 1, history))
 
     def finish_reason(self) -> FinishReason | None:
         if self.num_generated and self.token_ids[-1] in self.sampling.stop_token_ids:

@@ -9,12 +9,12 @@ from operator import attrgetter
 from sgl_mm.grammar.messages import Call, Forget, Guidance
 from sgl_mm.ipc.messages import Failure, Generate, Output
 from sgl_mm.multimodal.items import MultimodalInputs
-from sgl_mm.runner.plan import Capacity, Chunk, ChunkResult, StepPlan, StepResult
+from sgl_mm.runner.plan import Capacity, Chunk, ChunkResult, Runner, StepPlan, StepResult
 from sgl_mm.scheduler.admission import prefix_is_coming, rank
 from sgl_mm.scheduler.encoder_planner import EncoderPlanner
 from sgl_mm.scheduler.kv_manager import KVManager
 from sgl_mm.scheduler.request import Request
-from sgl_mm.server_args import MEGABYTE, ServerArgs
+from sgl_mm.server_args import ServerArgs
 
 # Slots left free for each running request when another is admitted, so that it is not retracted at once.
 GROWTH_HEADROOM = 8
@@ -27,10 +27,9 @@ _by_arrival = attrgetter("arrival")
 
 class Scheduler:
     def __init__(self, args: ServerArgs, capacity: Capacity, clock: Callable[[], float] = time.monotonic) -> None:
+        self.budgets = budgets = capacity.budgets
         self.kv = KVManager(capacity.kv_slots, capacity.cross_slots, reuse_prefixes=not args.disable_radix_cache)
-        self.encoder = EncoderPlanner(
-            args.max_encoder_tokens, args.embedding_cache_mb * MEGABYTE, capacity.embedding_row_bytes
-        )
+        self.encoder = EncoderPlanner(budgets.encoder_tokens, budgets.embedding_bytes, capacity.embedding_row_bytes)
         self.waiting: list[Request] = []  # both oldest first
         self.running: list[Request] = []
         self.num_retractions = 0
@@ -103,9 +102,11 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """The next step; None if nothing can be done before a message arrives or a step completes."""
+        if self.budgets.overlaps and self._in_flight and any(map(self._needs_its_token, self._in_flight[-1].chunks)):
+            return None  # else such a request would be left out of every other step
         chunks: list[Chunk] = []
         if self._make_room():
-            budget = self._args.chunked_prefill_size
+            budget = self.budgets.step_tokens
             # Streams first: they need few tokens each, and someone is watching them.
             for request in sorted(self.running, key=lambda request: min(request.num_unscheduled, STREAM_TOKENS)):
                 budget -= self._schedule(request, budget, chunks)
@@ -116,6 +117,16 @@ class Scheduler:
             return None
         self._in_flight.append(plan)
         return plan
+
+    def run(self, plan: StepPlan | None, runner: Runner) -> bool:
+        """Start the planned step, and complete the oldest unless the next may overlap it. False if there was none."""
+        if plan:
+            runner.submit(plan)
+        if not self._in_flight:
+            return False
+        if not (plan and self.budgets.overlaps and len(self._in_flight) == 1):
+            self.complete(runner.collect())
+        return True
 
     def complete(self, result: StepResult) -> None:
         """Take the result of the oldest step in flight."""
@@ -192,6 +203,11 @@ class Scheduler:
     def _schedule(self, request: Request, budget: int, chunks: list[Chunk]) -> int:
         """Add the request's next tokens to the step, and return how many."""
         start = request.num_scheduled
+        if budget and self._may_run_ahead(request):
+            self.kv.allocate(request, 1)
+            request.steps_in_flight += 1
+            chunks.append(request.take_pending_chunk())
+            return 1
         stop = start if request.awaits_guidance else min(request.num_known, start + budget)
         if stop > start and (request.items or request.unprojected):
             stop = self.encoder.reach(request, stop, is_oldest=request is self.running[0])
@@ -202,6 +218,22 @@ class Scheduler:
         request.steps_in_flight += 1
         chunks.append(request.take_chunk(start, draft))
         return stop - start + len(draft)
+
+    def _needs_its_token(self, chunk: Chunk) -> bool:
+        """Whether the host must see this draw before it can plan the request's next."""
+        guided = chunk.draw and (chunk.draw.allowed is not None or chunk.sampling.model_rules)
+        return bool(guided or (chunk.draw and self._args.speculative_algorithm))
+
+    def _may_run_ahead(self, request: Request) -> bool:
+        """Whether its next token is being drawn, is not its last, and can be computed without being known."""
+        return (
+            self.budgets.overlaps
+            and request.steps_in_flight > 0
+            and request.num_scheduled == request.num_known
+            and request.num_generated + 1 < request.sampling.max_new_tokens
+            and (request.is_long or request.num_known < self._short_length)
+            and self._spare_room() > 0
+        )
 
     def _draft(self, request: Request, budget: int) -> list[int]:
         """A guess takes only what nobody else needs: of the step's tokens, and of the pool."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from sgl_mm.backends.base import Activation, Backend
+from sgl_mm.backends.transfer import upload
 from sgl_mm.configs import DecoderConfig
 from sgl_mm.layers.attention import AttentionContext, PagedAttention
 from sgl_mm.layers.embedding import Embedding
@@ -67,4 +68,4 @@ class LlamaDecoder(Decoder):
         )
 
     def position(self, embeddings: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:
-        return embeddings * self.embedding_multiplier, self.rotary(positions)
+        return embeddings * self.embedding_multiplier, upload(self.rotary(positions), embeddings.device)

@@ -45,7 +45,7 @@ class BlockAttention(nn.Module):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """A block at a time, since the biases of a long clip's blocks together would be large."""
-        frames, scale = torch.arange(len(q)), self.config.dim_head**-0.5
+        frames, scale = torch.arange(len(q), device=q.device), self.config.dim_head**-0.5
         vectors = self.rel_pos_emb(torch.arange(1 - len(q), len(q)) + self.config.max_pos_emb)
         by_distance = q.transpose(0, 1).float() @ (vectors.T * scale)
         bias = by_distance[:, frames[:, None], frames[:, None] - frames + len(q) - 1]

@@ -34,7 +34,7 @@ class GraniteSpeechModel(Model):
             self.adapters[AUDIO_ADAPTER] = checkpoint
 
     def get_audio_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
-        clips = [torch.tensor(item.feature) for item in items]
+        clips = self.features(items)
         lengths = [len(clip) for clip in clips]
         encoded = self.encoder(torch.cat(clips), lengths).split(lengths)
         # The rows of zeros that fill a clip's last window are attended to.

@@ -36,12 +36,12 @@ class MiniCPMModel(Model):
         self.skipped_weights = ("tts.*", *["llm.lm_head.weight"] * config.tie_word_embeddings)
 
     def get_image_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
-        slices, patch = [self.normalize(item.feature) for item in items], self.config.vision_config.patch_size
+        slices, patch = [*map(self.normalize, self.features(items))], self.config.vision_config.patch_size
         return self.resampler(self.vpm(slices), [(view.shape[1] // patch, view.shape[2] // patch) for view in slices])
 
     def get_audio_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
         """The publisher clamps the encoder's stream against float16's overflow. Ours is float32, and needs no clamp."""
-        mels, pool = [torch.tensor(item.feature) for item in items], self.config.audio_pool_step
+        mels, pool = self.features(items), self.config.audio_pool_step
         encoded = self.apm(mels, [self._block_causal((len(mel) + 1) // 2) for mel in mels])
         kept = torch.cat([rows[: item.num_tokens * pool] for rows, item in zip(encoded, items, strict=True)])
         pooled = self.audio_projection_layer(kept).unflatten(0, (-1, pool)).mean(1)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sgl_mm.backends.base import Backend, KVCache, PagedLayout
+from sgl_mm.backends.transfer import upload
 from sgl_mm.layers.base import Shape
 from sgl_mm.layers.linear import Linear
 from sgl_mm.layers.norm import LayerNorm
@@ -55,6 +56,7 @@ class Resampler(nn.Module):
     def forward(self, patches: Tensor, grids: Sequence[tuple[int, int]]) -> Sequence[Tensor]:
         """`grids` has each slice's rows and columns of patches."""
         x = self.ln_kv(self.kv_proj(patches, wide=True), wide=True)
+        self.frequencies = upload(self.frequencies, x.device)
         keys = self.to_k(x + torch.cat([self._positions(*grid) for grid in grids]))
         cache = KVCache(keys.unflatten(1, (self.heads, -1)), self.to_v(x).unflatten(1, (self.heads, -1)))
         q = self.to_q(self.ln_q(self.query.values[0]))
@@ -66,6 +68,7 @@ class Resampler(nn.Module):
 
     def _positions(self, rows: int, columns: int) -> Tensor:
         """Sines and cosines of each patch's column, then of its row."""
-        angles = torch.arange(max(rows, columns))[:, None] * self.frequencies
-        waves, patches = torch.cat([angles.sin(), angles.cos()], dim=1), torch.arange(rows * columns)
+        patches = torch.arange(rows * columns, device=self.frequencies.device)
+        angles = patches[: max(rows, columns), None] * self.frequencies
+        waves = torch.cat([angles.sin(), angles.cos()], dim=1)
         return torch.cat([waves[patches % columns], waves[patches // columns]], dim=1)

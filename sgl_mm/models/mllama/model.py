@@ -2,7 +2,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 
-import torch
 from torch import Tensor, nn
 
 from sgl_mm.backends.base import Activation, Backend, KVCache
@@ -38,7 +37,7 @@ class NormedCrossAttention(nn.Module):
     def store(self, encoded: Tensor, caches: list[KVCache], slots: Tensor) -> None:
         keys, _ = (both := self.kv_proj(encoded, wide=True)).chunk(2, dim=1)
         keys.copy_(self.k_norm(keys.reshape(-1, self.head_size), wide=True).view_as(keys))
-        self.backend.rotary_kv_write(both, torch.empty(len(encoded), 0), caches[self.cache_index], slots)
+        self.backend.rotary_kv_write(both, both.new_empty(len(both), 0), caches[self.cache_index], slots)
 
     def forward(self, x: Tensor, residual: Tensor, cross: CrossContext, adapters: Tensor) -> Tensor:
         q = self.q_norm(self.q_proj(x, None, adapters, wide=True).view(-1, self.head_size)).view(len(x), -1)
@@ -100,5 +99,6 @@ class MllamaModel(Model):
     def get_image_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
         """One at a time: an image is thousands of rows already."""
         return [
-            self.multi_modal_projector(self.vision_model(self.normalize(item.feature)), wide=True) for item in items
+            self.multi_modal_projector(self.vision_model(self.normalize(pixels)), wide=True)
+            for pixels in self.features(items)
         ]

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sgl_mm.backends.base import Activation, Backend, PagedLayout
+from sgl_mm.backends.transfer import upload
 from sgl_mm.layers.attention import EncoderAttention
 from sgl_mm.layers.embedding import Embedding
 from sgl_mm.layers.linear import Linear
@@ -96,6 +97,7 @@ class Tower(nn.Module):
         order, real = is_padding.flatten().argsort(stable=True), down * across * config.tile_tokens
         layout = PagedLayout.of_runs([(real, torch.arange(len(order))), (len(order) - real, torch.arange(real))])
 
+        order = upload(order, tiles.device)
         x, inputs = tiles.flatten(0, 1)[order], {}
         for index, layer in enumerate(self.transformer.layers):
             if index in config.intermediate_layers_indices:

@@ -113,7 +113,6 @@ class Conformer(nn.Module):
         return x.split(lengths)
 
     def _bias(self, length: int) -> Tensor:
-        distances = torch.arange(length) - torch.arange(length)[:, None]
-        return self.relative_attention_bias_layer.values[0].T[
-            :, distances.clamp(-self.reach, self.reach - 1) + self.reach
-        ]
+        (table,) = self.relative_attention_bias_layer.values
+        places = torch.arange(length, device=table.device)
+        return table.T[:, (places - places[:, None]).clamp(-self.reach, self.reach - 1) + self.reach]

@@ -1,6 +1,5 @@
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from sgl_mm.backends.base import Backend
@@ -43,9 +42,10 @@ class Phi4MMModel(Model):
         self.skipped_weights = (*(f"*.img_processor.{part}.*" for part in unused), *["lm_head.weight"] * tied)
 
     def get_image_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
-        return [self.image_embed(self.normalize(item.feature), item.margins) for item in items]
+        pairs = zip(items, self.features(items), strict=True)
+        return [self.image_embed(self.normalize(pixels), item.margins) for item, pixels in pairs]
 
     def get_audio_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
-        encoded = self.conformer([torch.tensor(item.feature) for item in items], [item.margins[0] for item in items])
+        encoded = self.conformer(self.features(items), [item.margins[0] for item in items])
         pairs = zip(items, encoded, strict=True)
         return [self.audio_heads[item.adapter or SPEECH](rows[: item.num_tokens]) for item, rows in pairs]

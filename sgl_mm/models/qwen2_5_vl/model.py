@@ -26,7 +26,7 @@ class Qwen25VLModel(Model):
         self.skipped_weights = ("lm_head.weight",) * tied
 
     def get_image_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
-        return self.visual([self.normalize(item.feature) for item in items])
+        return self.visual([*map(self.normalize, self.features(items))])
 
 
 def _publishers_name(name: str) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sgl_mm.backends.base import Activation, Backend, bounds_of
+from sgl_mm.backends.transfer import upload
 from sgl_mm.layers.attention import EncoderAttention
 from sgl_mm.layers.linear import Linear
 from sgl_mm.layers.mlp import GatedMLP, Projector
@@ -58,6 +59,7 @@ class Tower(nn.Module):
         items = [self._sort(pair) for pair in pairs]
         wholes = bounds_of(len(item.patches) for item in items)
         windows = bounds_of(length for item in items for length in item.window_lengths)
+        self.frequencies = upload(self.frequencies, pairs[0].device)
         angles = (torch.cat([item.coordinates for item in items])[..., None] * self.frequencies).flatten(1)
         cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
         x = self.patch_embed(torch.cat([item.patches for item in items]), wide=True)
@@ -65,17 +67,17 @@ class Tower(nn.Module):
             x = block(x, wholes if index in self.config.fullatt_block_indexes else windows, cos_sin)
         lengths = [len(item.order) for item in items]
         tokens = self.merger["mlp"](self.merger["ln_q"](x).view(sum(lengths), -1)).split(lengths)
-        return [rows[item.order.argsort()] for rows, item in zip(tokens, items, strict=True)]
+        return [rows[upload(item.order.argsort(), rows.device)] for rows, item in zip(tokens, items, strict=True)]
 
     def _sort(self, frames: Tensor) -> _Sorted:
         config, merge = self.config, self.config.spatial_merge_size
-        frames = frames[torch.arange(config.temporal_patch_size).clamp(max=len(frames) - 1)]
+        frames = frames[torch.arange(config.temporal_patch_size, device=frames.device).clamp(max=len(frames) - 1)]
         patches = cut_patches(frames.transpose(0, 1).flatten(0, 1), config.patch_size)
         rows, columns = (side // merge for side in patches.shape[:2])
         tokens = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))
         window_row, window_column = (tokens // (config.window_size // config.token_side)).T
         windows, order = (window_row * columns + window_column).sort(stable=True)
         within = torch.cartesian_prod(torch.arange(merge), torch.arange(merge))
-        coordinates = (tokens[order, None] * merge + within).flatten(0, 1)
+        coordinates = upload((tokens[order, None] * merge + within).flatten(0, 1), frames.device)
         lengths = windows.unique_consecutive(return_counts=True)[1] * merge**2
         return _Sorted(patches[coordinates[:, 0], coordinates[:, 1]], coordinates, lengths.tolist(), order)

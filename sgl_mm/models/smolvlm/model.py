@@ -34,7 +34,7 @@ class SmolVLMModel(Model):
         self.skipped_weights = ("lm_head.weight",) * config.tie_word_embeddings
 
     def get_image_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
-        patches = self.tower([self.normalize(item.feature) for item in items])
+        patches = self.tower([*map(self.normalize, self.features(items))])
         # Pixel shuffle: each square block of patches becomes one token.
         side, block = self.blocks_per_side, self.block
         tokens = patches.view(len(items) * side, block, side, -1).transpose(1, 2).reshape(len(items) * side**2, -1)

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from sgl_mm.backends.transfer import upload
 
 
 class Normalizer:
@@ -12,9 +13,10 @@ class Normalizer:
         means, deviations = torch.tensor([mean, std], device="cpu")[..., None, None]
         self._scale, self._shift = rescale / deviations, -means / deviations
 
-    def __call__(self, pixels: np.ndarray | None) -> Tensor:
+    def __call__(self, pixels: Tensor) -> Tensor:
         """[..., 3, height, width]"""
-        return torch.tensor(pixels).float().mul_(self._scale).add_(self._shift)
+        self._scale, self._shift = upload(self._scale, pixels.device), upload(self._shift, pixels.device)
+        return pixels.float().mul_(self._scale).add_(self._shift)
 
 
 def split_canvas(canvas: Tensor, size: int) -> list[Tensor]:

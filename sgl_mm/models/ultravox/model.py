@@ -85,7 +85,7 @@ class UltravoxModel(Model):
         self.skipped_weights = ("audio_tower.model.decoder.*", "audio_tower.proj_out.*", *tied_head)
 
     def get_audio_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
-        mels, lengths = [torch.tensor(item.feature) for item in items], [item.num_tokens for item in items]
+        mels, lengths = self.features(items), [item.num_tokens for item in items]
         masks = [
             [((len(mel) + 1) // 2, (len(mel) - item.margins[0] + 1) // 2)]
             for mel, item in zip(mels, items, strict=True)

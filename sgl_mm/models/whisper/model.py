@@ -61,7 +61,7 @@ class WhisperDecoder(Decoder):
         self.lm_head = Linear(backend, width, config.vocab_size, tied_to=tied_to)
 
     def position(self, embeddings: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:
-        return embeddings + self.embed_positions(positions.values), torch.empty(len(embeddings), 0)
+        return embeddings + self.embed_positions(positions.values), embeddings.new_empty(len(embeddings), 0)
 
     def store_cross(self, encoded: Tensor, caches: list[KVCache], slots: Tensor) -> None:
         for attention in self.modules():
@@ -71,7 +71,7 @@ class WhisperDecoder(Decoder):
     def attention_maps(self, queries: list[Tensor], caches: list[KVCache], slots: Tensor) -> Tensor:
         size = self.shape.head_dim
         maps = [
-            queries[layer].unflatten(1, (-1, size))[:, head].float() @ caches[layer].keys[slots, head].float().T
+            queries[layer].unflatten(1, (-1, size))[:, head].float() @ caches[layer].keys[:, head][slots].float().T
             for layer, head in self.alignment_heads
         ]
         return torch.stack(maps) * size**-0.5
@@ -93,7 +93,7 @@ class WhisperModel(Model):
         self.skipped_weights = ("proj_out.weight",) * config.tie_word_embeddings
 
     def get_audio_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
-        return self.tower([torch.tensor(item.feature) for item in items])
+        return self.tower(self.features(items))
 
     def apply_rules(self, logits: np.ndarray, history: list[int], num_generated: int) -> np.ndarray:
         return apply_rules(self.tokens, logits, history, num_generated)

@@ -1,0 +1,1 @@
+"""The GPU backend: cuBLAS, our Triton kernels and FlashInfer."""

@@ -1,0 +1,21 @@
+"""What the kernels' launches share."""
+
+from typing import Any
+
+import triton
+from torch import Tensor
+
+BLOCK_VALUES = 1024
+INTERPRETED_BLOCK_VALUES = 1 << 18  # the interpreter pays for each program, and hardly for its size
+
+
+def rows_at_once(x: Tensor, rows: int, columns: int) -> int:
+    """For a program over so many columns, a power of two. On a GPU `rows` has no say, so that nothing recompiles."""
+    if x.is_cpu:
+        return max(min(INTERPRETED_BLOCK_VALUES // columns, triton.next_power_of_2(rows)), 1)
+    return max(BLOCK_VALUES // columns, 1)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    if all(grid):
+        kernel[grid](*arguments, **constants)

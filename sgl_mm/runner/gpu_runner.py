@@ -1,0 +1,53 @@
+"""The runner for a device that works behind the host: nothing in a step waits for it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgl_mm.backends.base import Backend
+from sgl_mm.backends.transfer import HOST, upload
+from sgl_mm.layers.attention import AttentionContext
+from sgl_mm.models.base import Model
+from sgl_mm.runner.batch_sampler import BatchSampler
+from sgl_mm.runner.embedding_cache import SpillingCache
+from sgl_mm.runner.forward_batch import ForwardBatch
+from sgl_mm.runner.graphs import DecodeGraphs
+from sgl_mm.runner.model_runner import ModelRunner
+from sgl_mm.runner.plan import PENDING, Capacity, Chunk, Outcome
+
+RESIDENT_EMBEDDING_BYTES = 512 << 20
+
+
+class GpuRunner(ModelRunner):
+    def __init__(self, model: Model, backend: Backend, capacity: Capacity, graph_rows: int) -> None:
+        """Steps of up to `graph_rows` streams run as graphs."""
+        super().__init__(model, backend, capacity)
+        self.embedding_cache = SpillingCache(backend.device, RESIDENT_EMBEDDING_BYTES)
+        self._batch_sampler = BatchSampler(backend, capacity.kv_slots, self._sampler)
+        self.graphs: DecodeGraphs | None = None
+        if graph_rows:
+            with torch.inference_mode():
+                self.graphs = DecodeGraphs(
+                    model.decoder, backend, capacity, (self._kv_pool, self._cross_pool), graph_rows
+                )
+                if backend.device != HOST:  # there a pause on first use costs nothing
+                    self.graphs.capture_all()
+
+    def _embed_tokens(self, chunks: Sequence[Chunk], ids: Tensor) -> Tensor:
+        pending = [chunk for chunk in chunks if chunk.input_ids[0] == PENDING]
+        table, is_pending = self.model.decoder.embed_tokens, ids == PENDING
+        if len(pending) == len(ids):
+            return table(self._batch_sampler.pending_tokens(pending))
+        embeddings = table(ids.masked_fill(is_pending, 0))
+        if pending:
+            rows = upload(np.flatnonzero(is_pending.numpy()), embeddings.device)
+            embeddings.index_copy_(0, rows, table(self._batch_sampler.pending_tokens(pending)))
+        return embeddings
+
+    def _repeated_logits(self, embeddings: Tensor, context: AttentionContext, batch: ForwardBatch) -> Tensor | None:
+        return self.graphs.logits(embeddings, context) if self.graphs and batch.is_decoding else None
+
+    def _sample(self, logits: Tensor, chunks: Sequence[Chunk]) -> Outcome:
+        return self._batch_sampler(logits, chunks)
