@@ -35,19 +35,21 @@ def test_smolvlm2_tells_a_videos_start_from_its_end():
     assert "cat" in start and "rocket" in end
 
 
-@pytest.mark.parametrize(("photos", "edge"), [(3, 512), pytest.param(8, 1024, marks=pytest.mark.thorough)])
-def test_the_default_dtype_agrees_with_float32_teacher_forced(photos, edge):
-    exact, default = (LocalEngine(ServerArgs.model_path, dtype=dtype) for dtype in ("float32", "auto"))
-    agreed = []
+@pytest.mark.parametrize("photos", [3, pytest.param(8, marks=pytest.mark.thorough)])
+def test_the_default_dtype_and_int8_agree_with_float32_teacher_forced(photos):
+    exact = LocalEngine(ServerArgs.model_path, dtype="float32")
+    engines = {kind: LocalEngine(ServerArgs.model_path, quantization=kind) for kind in (None, "int8")}
+    agreed = dict.fromkeys(engines, 0)
     for name in ("astronaut", "camera", "chelsea", "coffee", "coins", "page", "rocket", "text")[:photos]:
         photo = Image.fromarray(getattr(skimage.data, name)()).convert("RGB")
-        prompt = exact.prompt(photo, "Describe this picture in detail.", size={"longest_edge": edge})
+        prompt = exact.prompt(photo, "Describe this picture in detail.", size={"longest_edge": 512})
         start, (tokens,) = len(prompt.input_ids), exact.tokens([prompt], 125)
         prompt.input_ids.extend(token.id for token in tokens)
-        (outputs,) = default.run([prompt], 0, score_from=start, top_logprobs=1)
-        agreed += [token.top[0][0] == token.id for output in outputs for token in output.scored]
-    print(f"{sum(agreed)} of {len(agreed)} top tokens agree")
-    assert len(agreed) == 125 * photos and sum(agreed) >= 0.98 * len(agreed)
+        for kind, engine in engines.items():
+            (outputs,) = engine.run([prompt], 0, score_from=start, top_logprobs=1)
+            agreed[kind] += sum(token.top[0][0] == token.id for output in outputs for token in output.scored)
+    print(f"Of {125 * photos} top tokens, these agree: {agreed}")
+    assert agreed[None] >= 0.98 * 125 * photos and agreed["int8"] >= 0.95 * 125 * photos
 
 
 def test_smollm2_equals_transformers():

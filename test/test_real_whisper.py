@@ -89,6 +89,13 @@ def test_float32_gives_transformers_greedy_tokens():
     assert [token for segment in timed.segments for token in segment.tokens] == expected
 
 
+def test_int8_hears_as_well(base):
+    recording = np.concatenate([part for text in SENTENCES for part in (speak(text), pause(0.5))])
+    with launch("--model-path", MODEL, "--quantization", "int8") as rounded:
+        wrong = [errors(" ".join(SENTENCES), own.transcribe(recording, language="en").text) for own in (rounded, base)]
+    assert wrong[0] <= wrong[1] + 0.03  # one word
+
+
 def test_formats_agree(base):
     clip = speak(SENTENCES[2])
     text = base.transcribe(clip).text
