@@ -6,21 +6,28 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import closing
+from pkgutil import resolve_name
 
-from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
 from sgl_mm.logs import configure_logging
-from sgl_mm.models.registry import family_of
 from sgl_mm.server_args import ServerArgs
 from sgl_mm.tokenizer.scheduler_process import SchedulerProcess
 
 
-def main() -> int:
-    args = ServerArgs.parse()
-    gc.disable()  # imports make many objects and no garbage
+def main(argv: Sequence[str] | None = None) -> int:
+    return serve(ServerArgs.parse(argv))
+
+
+def serve(args: ServerArgs) -> int:
     configure_logging()
     try:
+        if args.dp_size > 1 or args.ray_address:
+            return resolve_name("sgl_mm.replicas.launch:serve_replicas")(args)
+        if args.node_rank:
+            return resolve_name("sgl_mm.distributed.processes:run_node")(args)
+        gc.disable()  # imports make many objects and no garbage
         with closing(_bind(args.host, args.port)) as listener, closing(SchedulerProcess()) as scheduler:
             _exit_on_signals(scheduler)
             return _load_and_serve(args, listener, scheduler)
@@ -42,9 +49,7 @@ def _exit_on_signals(scheduler: SchedulerProcess) -> None:
 
 def _load_and_serve(args: ServerArgs, listener: socket.socket, scheduler: SchedulerProcess) -> int:
     logging.getLogger("sgl_mm").info("Loading %s.", args.model_path)
-    checkpoint = Checkpoint.open(args.model_path)
-    family_of(checkpoint)
-    scheduler.load(checkpoint, args)
+    checkpoint = scheduler.load(args)
 
     # Imported while the scheduler loads the model.
     from sgl_mm.api.greeting import greeting

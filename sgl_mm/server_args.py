@@ -64,6 +64,21 @@ class ServerArgs:
         "model", None, "tokens in a prompt and its reply (default: the model's limit)", type=_integer(2)
     )
 
+    lora_paths: Sequence[str] = _flag(
+        "model", (), "PEFT adapters, which a request chooses by its `model`", nargs="+", metavar="NAME=PATH"
+    )
+
+    tp_size: int = _flag("scaling", 1, "ranks that divide each layer", type=_integer(1))
+    pp_size: int = _flag("scaling", 1, "stages that divide the layers", type=_integer(1))
+    nnodes: int = _flag("scaling", 1, "hosts that the ranks are spread over", type=_integer(1))
+    node_rank: int = _flag("scaling", 0, "this host's number; only 0 serves HTTP", type=_integer(0))
+    dist_init_addr: str | None = _flag("scaling", None, "where the hosts meet, on host 0", metavar="HOST:PORT")
+    encoder_only: bool = _flag("scaling", False, "load and serve only the encoders", action="store_true")
+    encoder_urls: Sequence[str] = _flag("scaling", (), "encoder servers to send media to", nargs="+", metavar="URL")
+    encoder_timeout: int = _flag("scaling", 120, "seconds for an encoder server to answer", type=_integer(1))
+    dp_size: int = _flag("scaling", 1, "replicas behind one port, on Ray Serve", type=_integer(1))
+    ray_address: str | None = _flag("scaling", None, "the Ray cluster for them (default: start a local one)")
+
     attention_backend: str = _flag(
         "GPU",
         "auto",
@@ -82,6 +97,13 @@ class ServerArgs:
     port: int = _flag("HTTP", 30000, "the port to listen on; 0 picks a free one", type=_integer(0, 65535))
     api_key: str | None = _flag("HTTP", None, "require this bearer token on every route but /health")
     max_body_mb: int = _flag("HTTP", 128, "the largest JSON body", type=_integer(1))
+    max_json_depth: int = _flag("HTTP", 200, "the deepest nesting in a JSON body", type=_integer(8, 200))
+    max_json_values: int = _flag("HTTP", 4_000_000, "the most values in a JSON body", type=_integer(1))
+    allowed_origins: Sequence[str] = _flag(
+        "HTTP", (), "web origins whose pages may call the server; * for all", nargs="+", metavar="ORIGIN"
+    )
+    client_timeout: int = _flag("HTTP", 60, "seconds that a client may stall its body or its reply", type=_integer(1))
+    drain_timeout: int = _flag("HTTP", 600, "seconds that running requests get after SIGTERM", type=_integer(0))
     max_upload_mb: int = _flag("HTTP", 4096, "the largest upload to transcribe; it is kept on disk", type=_integer(1))
 
     max_running_requests: int = _flag("scheduling", 64, "requests that are computed at once", type=_integer(1))
@@ -140,6 +162,23 @@ class ServerArgs:
     max_clip_seconds: int = _flag("media", 1800, "the longest audio in a chat message", type=_integer(1))
     max_recording_seconds: int = _flag("media", 12 * 3600, "the longest recording to transcribe", type=_integer(1))
     media_fetch_timeout: int = _flag("media", 30, "seconds to fetch one URL", type=_integer(1))
+    max_document_pages: int = _flag("media", 256, "pages of documents in one request", type=_integer(1))
+    document_timeout: int = _flag("media", 30, "seconds to open a PDF or draw one page", type=_integer(1))
+
+    max_realtime_connections: int = _flag("realtime", 64, "WebSockets that are open at once", type=_integer(0))
+    max_realtime_seconds: int = _flag("realtime", 3600, "the longest connection", type=_integer(1))
+    realtime_idle_timeout: int = _flag("realtime", 300, "seconds that a client may send nothing", type=_integer(1))
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tp_size * self.pp_size
+
+    def adapter_paths(self) -> dict[str, str]:
+        """By name. As in SGLang, a bare path is its own name."""
+        paths = {entry.partition("=")[0]: entry.partition("=")[2] or entry for entry in self.lora_paths}
+        if len(paths) < len(self.lora_paths) or "" in paths:
+            raise StartupError("--lora-paths needs another name for each adapter, as NAME=PATH.")
+        return paths
 
     @classmethod
     def parse(cls, argv: Sequence[str] | None = None) -> "ServerArgs":

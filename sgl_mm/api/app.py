@@ -8,6 +8,7 @@ from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 
 from sgl_mm.api import info
+from sgl_mm.api.encoder import add_encoder_routes
 from sgl_mm.api.http import (
     FramesResponse,
     RequireKey,
@@ -17,6 +18,8 @@ from sgl_mm.api.http import (
     read_body,
     read_upload,
 )
+from sgl_mm.api.playground import add_playground
+from sgl_mm.api.realtime.route import add_realtime
 from sgl_mm.api.routes import JSON_ROUTES, open_route
 from sgl_mm.api.schemas import TranscriptionRequest, parse
 from sgl_mm.api.transcriptions import transcription
@@ -46,6 +49,9 @@ def create_app(manager: TokenizerManager) -> FastAPI:
 
     for path in JSON_ROUTES:
         add_json_route(path)
+    add_realtime(app, manager)
+    add_encoder_routes(app, manager)
+    add_playground(app)
 
     @app.post("/media")
     async def upload(request: Request) -> Response:

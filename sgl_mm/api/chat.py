@@ -37,12 +37,13 @@ class ChatReply(Reply):
 
 async def chat_completion(manager: TokenizerManager, body: ChatRequest) -> Frames:
     manager.prompts.check_takes_prompts()
+    lora = manager.prompts.adapter_named(body.model, body.lora_path)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     with manager.admit(body.n):
         conversation, parts = await asyncio.to_thread(read_conversation, manager, body.messages, body)
         async with manager.media.hold([parts], body.mm_processor_kwargs, body.cache_salt) as media:
-            prompt = await asyncio.to_thread(manager.prompts.from_chat, conversation, media, body.cache_salt)
+            prompt = await asyncio.to_thread(manager.prompts.from_chat, conversation, media, body.cache_salt, lora)
             choices = make_choices(
                 manager,
                 body,

@@ -76,8 +76,10 @@ def _read_prompts(
     manager: TokenizerManager, body: CompletionRequest, given: list[str | list[int]]
 ) -> tuple[list[Prompt], list[str] | None]:
     """The prompts, and their texts if they are to be echoed."""
+    lora = manager.prompts.adapter_named(body.model, body.lora_path)
     prompts = [
-        manager.prompts.from_raw(raw, body.cache_salt, add_special_tokens=body.add_special_tokens) for raw in given
+        manager.prompts.from_raw(raw, body.cache_salt, add_special_tokens=body.add_special_tokens, lora=lora)
+        for raw in given
     ]
     if not body.echo:
         return prompts, None

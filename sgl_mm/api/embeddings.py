@@ -22,6 +22,7 @@ _Input = tuple[str | list[int] | Conversation, list[MediaPart]]
 
 async def embeddings(manager: TokenizerManager, body: EmbeddingRequest) -> Frames:
     manager.prompts.check_takes_prompts()
+    lora = manager.prompts.adapter_named(body.model)
     if body.dimensions not in (None, manager.capacity.width):
         raise RequestError(f"dimensions: this model's embeddings have {manager.capacity.width}.", param="dimensions")
     inputs = await asyncio.to_thread(_read_inputs, manager, body)
@@ -35,8 +36,10 @@ async def embeddings(manager: TokenizerManager, body: EmbeddingRequest) -> Frame
 
         def build(given: str | list[int] | Conversation, own: list[MediaPart]) -> Prompt:
             if isinstance(given, Conversation):
-                return manager.prompts.from_chat(given, [next(rest) for _ in own], body.cache_salt)
-            return manager.prompts.from_raw(given, body.cache_salt, add_special_tokens=body.add_special_tokens)
+                return manager.prompts.from_chat(given, [next(rest) for _ in own], body.cache_salt, lora)
+            return manager.prompts.from_raw(
+                given, body.cache_salt, add_special_tokens=body.add_special_tokens, lora=lora
+            )
 
         prompts = await asyncio.to_thread(lambda: [build(*entry) for entry in inputs])
         lengths, limit = [len(prompt.input_ids) for prompt in prompts], manager.capacity.context_length

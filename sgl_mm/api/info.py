@@ -20,6 +20,8 @@ def model_info(manager: TokenizerManager) -> Json:
         "model_path": manager.args.model_path,
         "tokenizer_path": manager.args.model_path,
         "is_generation": True,
+        "takes_prompts": manager.processor.takes_prompts and not manager.args.encoder_only,
+        "transcribes": manager.transcriber is not None,
         "model_type": config.get("model_type"),
         "architectures": config.get("architectures"),
         **{f"has_{kind.value}_understanding": kind in manager.processor.placeholders for kind in Modality},

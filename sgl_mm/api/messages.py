@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sgl_mm.api.schemas import ChatOptions, ContentPart, Link, Message
+from sgl_mm.api.schemas import ChatOptions, ContentPart, Document, HeldPart, Link, Message
 from sgl_mm.errors import RequestError
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.multimodal.processor import ProcessedMedium
@@ -38,13 +38,20 @@ def describe_media(parts: Sequence[MediaPart], media: Sequence[ProcessedMedium])
     """The reply's `media` and `warnings`, where it has any."""
     pairs = list(zip(parts, media, strict=True))
     fields: dict[str, list[Any]] = {
-        "media": [{"part": p.param, "type": p.modality.value, **m.facts} for p, m in pairs if m.facts],
+        "media": [
+            {"part": p.param, "type": p.modality.value, **one.facts}
+            for p, m in pairs
+            for one in m.pages or [m]
+            if one.facts
+        ],
         "warnings": [f"{p.param}: {m.warning}." for p, m in pairs if m.warning],
     }
     return {name: entries for name, entries in fields.items() if entries}
 
 
 def _read_part(manager: TokenizerManager, part: ContentPart, param: str) -> str | MediaPart:
+    if isinstance(part, HeldPart):
+        return MediaPart(part.medium.modality, [], param, ready=part.medium)
     kind, extras = part.type, part.model_extra or {}
     if kind not in ContentPart.model_fields or kind == "type":
         raise manager.media.unsupported(f"a part of type {kind!r}", param)
@@ -52,6 +59,11 @@ def _read_part(manager: TokenizerManager, part: ContentPart, param: str) -> str 
         raise RequestError(f"{param}: a part of type {kind} needs the field `{kind}`.", param=param)
     if kind in ("text", "refusal"):
         return value
+    if isinstance(value, Document):
+        if not (source := value.file_data or value.file_url or value.file_id):
+            raise RequestError(f"{param}: a file needs file_data, file_url or file_id.", param=param)
+        settings = {**extras, **(value.model_extra or {})}
+        return MediaPart(Modality.IMAGE, [source], param, settings, low_detail=value.detail == "low", document=True)
     if kind == "input_audio":
         return MediaPart(Modality.AUDIO, [value.data], param, extras, inline=True)
     modality = Modality(kind.partition("_")[0])

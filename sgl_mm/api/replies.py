@@ -1,7 +1,6 @@
 """The envelope that chat and text completions share, whole or as a stream."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -10,6 +9,7 @@ from typing import Any
 from fastapi import Response
 
 from sgl_mm.api.schemas import GenerationRequest
+from sgl_mm.logs import reply_id
 from sgl_mm.tokenizer.generation import Choice, Delta, generate
 from sgl_mm.tokenizer.manager import TokenizerManager
 
@@ -31,10 +31,10 @@ class Reply(ABC):
     ) -> None:
         self._manager, self._options, self._media = manager, body, media
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{reply_id()}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": manager.model_name,
+            "model": body.model if body.model in manager.prompts.adapters else manager.model_name,
             **({"warnings": warnings} if warnings else {}),
         }
 

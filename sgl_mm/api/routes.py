@@ -11,12 +11,14 @@ from sgl_mm.api.native.generate import abort_request, generate_route
 from sgl_mm.api.native.schemas import AbortRequest, DetokenizeRequest, GenerateRequest, TokenizeRequest
 from sgl_mm.api.native.tokens import detokenize, tokenize
 from sgl_mm.api.replies import Frames
+from sgl_mm.api.responses.route import ResponsesRequest, create_response
 from sgl_mm.api.schemas import ChatRequest, CompletionRequest, EmbeddingRequest, Schema, parse
 from sgl_mm.tokenizer.manager import TokenizerManager
 
 JSON_ROUTES: dict[str, tuple[type[Schema], Callable[[TokenizerManager, Any], Frames]]] = {
     "/v1/chat/completions": (ChatRequest, chat_completion),
     "/v1/completions": (CompletionRequest, completion),
+    "/v1/responses": (ResponsesRequest, create_response),
     "/v1/embeddings": (EmbeddingRequest, embeddings),
     "/generate": (GenerateRequest, generate_route),
     "/abort_request": (AbortRequest, abort_request),

@@ -72,7 +72,7 @@ class StructuredOutputs(Schema):
 
 
 _PEERS_FIELDS = """
-    allowed_token_ids bad_words custom_logit_processor guided_whitespace_pattern logits_processors lora_path
+    allowed_token_ids bad_words custom_logit_processor guided_whitespace_pattern logits_processors
     max_new_tokens n_predict prompt_embeds prompt_logprobs sampling_params stop_regex structural_tag
     truncate_prompt_tokens
 """
@@ -87,6 +87,7 @@ class GenerationRequest(Schema):
     }
 
     model: str = ""
+    lora_path: _Text = None
     max_tokens: int | None = Field(default=None, ge=0)
     min_tokens: int = Field(default=0, ge=0)
     n: int = Field(default=1, ge=1, le=128)
@@ -133,6 +134,15 @@ class InputAudio(Schema):
     data: str  # its `format` is not needed: the bytes decide
 
 
+class Document(Schema):
+    model_config = ConfigDict(extra="allow")  # which pages, and the settings of their images
+
+    file_data: str | None = None
+    file_url: str | None = None
+    file_id: str | None = None  # what /media gave, or any other URL
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
 def _as_url(value: Any) -> Any:
     return {"url": value} if isinstance(value, str) else value
 
@@ -152,6 +162,14 @@ class ContentPart(Schema):
     input_audio: InputAudio | None = None
     image_embeds: str | None = None
     audio_embeds: str | None = None
+    file: Document | None = None
+
+
+class HeldPart(ContentPart):
+    """A medium that the server has preprocessed already. No JSON makes one."""
+
+    type: str = "held"
+    medium: Any
 
 
 def _as_parts(content: Any) -> Any:
@@ -216,6 +234,7 @@ class EmbeddingRequest(Schema):
         "embed_dtype": ("float32",),
     }
 
+    model: str = ""
     input: str | list[StrictInt] | list[str] | list[list[StrictInt]] | list[EmbeddingInput] | None = None
     messages: list[Message] = []
     encoding_format: Literal["float", "base64"] = "float"
@@ -243,6 +262,7 @@ class TranscriptionRequest(Schema):
         "chunking_strategy": ("auto",),
     }
 
+    model: str = ""
     language: str | None = None
     to_language: str | None = None
     prompt: str = ""

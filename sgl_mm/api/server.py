@@ -26,7 +26,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             create_app(manager),
             http="httptools",
-            ws="none",
+            ws="websockets-sansio",
             lifespan="off",
             log_config=None,
             access_log=False,

@@ -30,7 +30,9 @@ async def transcription(
         options = _options(transcriber, body, translate)
         audio = AudioFile(file, manager.args.max_recording_seconds, "--max-recording-seconds")
         job, piece_seconds = (
-            Transcription(manager, transcriber, audio, options, body.cache_salt),
+            Transcription(
+                manager, transcriber, audio, options, body.cache_salt, manager.prompts.adapter_named(body.model)
+            ),
             transcriber.piece_seconds,
         )
         if body.response_format in _SUBTITLES and not transcriber.aligns_words:  # then a piece is a cue

@@ -134,6 +134,9 @@ class Backend(ABC):
         """Within it, nothing but this backend's ops reads their results, so one may leave work to the next."""
         return nullcontext()
 
+    def materialize(self) -> None:  # noqa: B027
+        """Call before anything but this backend's ops reads their results within a step, as a collective does."""
+
     def static_layout(self, sequences: int, max_keys: int) -> StaticLayout:
         return StaticLayout(sequences, max_keys)
 

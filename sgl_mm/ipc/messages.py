@@ -91,5 +91,23 @@ class Flushed(Message, frozen=True):
     pass
 
 
+class SchedulerStats(Message, frozen=True):
+    """Sent twice a second while there is work, and when it ends. The first five are levels, and the rest totals."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_used: int = 0  # slots that running requests hold
+    kv_cached: int = 0  # slots that only the radix cache holds
+    embedding_bytes: int = 0
+    retractions: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of those
+    generated_tokens: int = 0
+    embedding_hits: int = 0
+    embedding_misses: int = 0
+    encoded_items: dict[str, int] = {}  # by modality, on this server's own encoders
+    encoder_seconds: dict[str, float] = {}
+
+
 ToScheduler = Load | Generate | Abort | Features | Flush
-ToTokenizer = Ready | LoadFailed | FetchFeatures | Outputs | Flushed
+ToTokenizer = Ready | LoadFailed | FetchFeatures | Outputs | Flushed | SchedulerStats

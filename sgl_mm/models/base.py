@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -106,3 +107,7 @@ class Model(nn.Module, ABC):
 
     def get_audio_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
         raise NotImplementedError(f"{type(self).__name__} takes no audio")
+
+    def get_live_feature(self, item: MultimodalDataItem, state: Any) -> tuple[Tensor, Any]:
+        """A piece of live audio's rows, and the encoder's state after it. A stream starts with None."""
+        raise NotImplementedError(f"{type(self).__name__} takes no live audio")

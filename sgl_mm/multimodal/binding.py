@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,11 +21,26 @@ class Prompt:
     adapter: str | None = None
 
 
+class Lora(NamedTuple):
+    """One of --lora-paths."""
+
+    name: str
+    adapts_encoders: bool = False
+
+    @property
+    def key(self) -> str:
+        """Apart from the names of a model's own adapters."""
+        return f"lora:{self.name}"
+
+
 class Binder:
     """For one prompt. `places` has a position in `ids` for each entry of each medium's `pieces`."""
 
-    def __init__(self, salt: str | None, adapter: str | None) -> None:
+    def __init__(self, salt: str | None, adapter: str | None, lora: Lora | None = None) -> None:
+        """`adapter` is the model's own. In the decoder, `lora` takes its place."""
         self._salt, self._adapter = salt, adapter
+        self._decoder_adapter = lora.key if lora else adapter
+        self._encoder_lora = lora.key if lora and lora.adapts_encoders else None
         self._features: dict[bytes, np.ndarray] = {}
 
     def in_line(self, ids: list[int], places: Sequence[int], media: Sequence[ProcessedMedium]) -> Prompt:
@@ -71,11 +87,22 @@ class Binder:
     ) -> MultimodalDataItem:
         """`context` changes the KV at the item's place, but not its embedding."""
         adapter, margins, precomputed = self._adapter, piece.margins, piece.precomputed
-        key = digest(modality, piece.feature_digest, piece.num_tokens, margins, precomputed, adapter, self._salt)
+        key = digest(
+            modality,
+            piece.feature_digest,
+            piece.num_tokens,
+            margins,
+            precomputed,
+            adapter,
+            self._encoder_lora,
+            self._salt,
+        )
         self._features[key] = piece.feature
         pad = pad_value(digest(key, context))
-        return MultimodalDataItem(modality, key, pad, tuple(spans), piece.cost, margins, precomputed, adapter, anchor)
+        return MultimodalDataItem(
+            modality, key, pad, tuple(spans), piece.cost, margins, precomputed, adapter, anchor, lora=self._encoder_lora
+        )
 
     def _prompt(self, ids: list[int], media: MultimodalInputs) -> Prompt:
         # An adapter changes the KV of every token, also of those before the media.
-        return Prompt(ids, digest(self._salt, self._adapter), media, self._features, self._adapter)
+        return Prompt(ids, digest(self._salt, self._decoder_adapter), media, self._features, self._decoder_adapter)

@@ -21,6 +21,13 @@ class Span(NamedTuple):
     stop: int
 
 
+class Live(NamedTuple):
+    """Where a piece of live audio lies in its encoder's own cache. What that holds from there on is forgotten."""
+
+    stream: bytes
+    position: int
+
+
 @dataclass(frozen=True, slots=True)
 class MultimodalDataItem:
     """The smallest piece of media that an encoder handles alone, such as one tile of a photo."""
@@ -35,6 +42,8 @@ class MultimodalDataItem:
     adapter: str | None = None  # the request's; an encoder may have weights for each
     anchor: int = 0  # of an item that is cross-attended to: the first prompt position that sees it
     feature: np.ndarray | None = None  # present only on the way to the encoder
+    lora: str | None = None  # one of --lora-paths, if it adapts the encoders
+    live: Live | None = None
 
     @property
     def start(self) -> int:

@@ -61,6 +61,8 @@ class ProcessedMedium:
     samples: np.ndarray | None = None  # of a clip, where `Processor.arrange` needs them
     warning: str | None = None  # about the file, for the reply
     facts: Mapping[str, float] = field(default_factory=dict)  # for the reply too
+    grid: tuple[int, int] | None = None  # what `Processor.place_embeddings` needs to lay its embeddings out
+    pages: tuple["ProcessedMedium", ...] = ()  # of a document, which has nothing but these
 
     @property
     def nbytes(self) -> int:

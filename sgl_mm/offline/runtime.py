@@ -15,9 +15,7 @@ import uvloop
 from PIL import Image
 
 from sgl_mm.api.routes import JSON_ROUTES, open_route
-from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import RequestError
-from sgl_mm.models.registry import family_of
 from sgl_mm.server_args import ServerArgs
 from sgl_mm.tokenizer.manager import TokenizerManager
 from sgl_mm.tokenizer.scheduler_process import SchedulerProcess
@@ -31,10 +29,7 @@ class Runtime:
     def __init__(self, args: ServerArgs) -> None:
         self._scheduler = SchedulerProcess()
         try:
-            checkpoint = Checkpoint.open(args.model_path)
-            family_of(checkpoint)
-            self._scheduler.load(checkpoint, args)
-            self.manager = TokenizerManager(args, checkpoint, self._scheduler)
+            self.manager = TokenizerManager.load(args, self._scheduler)
         except BaseException:
             self._scheduler.close()
             raise

@@ -7,6 +7,7 @@ from typing import Protocol
 import msgspec
 import numpy as np
 
+from sgl_mm.multimodal.binding import Lora
 from sgl_mm.multimodal.items import CrossRun, MultimodalDataItem, Placement
 from sgl_mm.sampling_params import SamplingParams, Token
 from sgl_mm.server_args import CPU_DEFAULTS, GPU_DEFAULTS, MEGABYTE, ServerArgs
@@ -44,6 +45,8 @@ class Capacity(msgspec.Struct, frozen=True):
     budgets: Budgets
     cross_slots: int = 0
     short_length: int | None = None  # in a longer sequence every token has other keys, as with LongRoPE
+    loras: list[Lora] = []
+    encoders_digest: str = ""  # of the encoders' weights, where servers compare them
 
     @property
     def embedding_row_bytes(self) -> int:

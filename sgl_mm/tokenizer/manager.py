@@ -38,19 +38,27 @@ class TokenizerManager:
         self.defaults = checkpoint.config(GenerationConfig, "generation_config.json")
         self.eos_ids = self._read_eos_ids(checkpoint)
         self.transcriber: Transcriber | None = (
-            family.transcriber_class()(checkpoint, self.vocabulary) if family.transcribes else None
+            family.transcriber_class()(checkpoint, self.vocabulary)
+            if family.transcribes and not args.encoder_only
+            else None
         )
         eos_tokens = [self.vocabulary.decode([eos], skip_special_tokens=False) for eos in self.eos_ids]
         templates = load_templates(checkpoint, args.chat_template, self.vocabulary, processor, eos_tokens)
         settings = SettingsResolver(processor, args)
 
         self.capacity = scheduler.wait_until_ready()
-        self.prompts = PromptBuilder(self.vocabulary, processor, templates, self.capacity)
+        self.prompts = PromptBuilder(
+            self.vocabulary, processor, templates, self.capacity, (self.model_name, args.model_path)
+        )
         self.media = MediaLoader(args, processor, settings, self.capacity)
         self.transcripts: PinnedLRU[list[Segment]] = PinnedLRU(TRANSCRIPT_CACHE_BYTES)
         self.client = SchedulerClient(scheduler.channel)
         self.named_requests = NamedRequests()
         self._open_choices = 0
+
+    @classmethod
+    def load(cls, args: ServerArgs, scheduler: SchedulerProcess) -> "TokenizerManager":
+        return cls(args, scheduler.load(args), scheduler)
 
     @contextmanager
     def admit(self, choices: int) -> Iterator[None]:

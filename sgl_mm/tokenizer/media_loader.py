@@ -43,6 +43,7 @@ class MediaLoader:
         workers = max(2, min(cpu_quota(), MAX_WORKERS))
         self._workers = ThreadPoolExecutor(workers, "preprocess")
         self._free_workers = asyncio.Semaphore(workers)
+        self.hits = self.misses = 0  # of the cache
         self._unpinned = asyncio.Event()
         self._in_progress: dict[bytes, asyncio.Future[ProcessedMedium]] = {}
 
@@ -101,7 +102,11 @@ class MediaLoader:
 
     async def _pin_all(self, prompts: list[list[_File]], pinned: list[bytes]) -> list[ProcessedMedium]:
         media, sizes = [], dict[bytes, int]()
-        adds_nothing = all(file.key in self.cache or file.key in self._in_progress for own in prompts for file in own)
+        adds_nothing = all(
+            file.part.ready or file.key in self.cache or file.key in self._in_progress
+            for own in prompts
+            for file in own
+        )
         async with nullcontext() if adds_nothing else self._admission():
             for index, files in enumerate(prompts):
                 # One prompt's media are bounded by the context, and a batch's by this.
@@ -111,6 +116,9 @@ class MediaLoader:
                     )
                 tokens = 0
                 for file in files:
+                    if file.part.ready:
+                        media.append(file.part.ready)
+                        continue
                     with _blaming(file.part):
                         media.append(await self._pin(file))
                     pinned.append(file.key)
@@ -129,6 +137,8 @@ class MediaLoader:
 
     async def _pin(self, file: _File) -> ProcessedMedium:
         key = file.key
+        is_known = key in self.cache or key in self._in_progress
+        self.hits, self.misses = self.hits + is_known, self.misses + (not is_known)
         if key not in self.cache:
             if key not in self._in_progress:
                 work = self._workers.submit(self._preprocessor.run, file.part, file.data, file.settings)

@@ -1,11 +1,11 @@
 """Builds a prompt's token ids from text and media."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 
 from sgl_mm.errors import RequestError, check_token_ids, context_length_error
-from sgl_mm.multimodal.binding import Binder, Prompt
+from sgl_mm.multimodal.binding import Binder, Lora, Prompt
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.multimodal.processor import ProcessedMedium, Processor
 from sgl_mm.runner.plan import Capacity
@@ -23,7 +23,9 @@ class PromptBuilder:
         processor: Processor,
         templates: Mapping[Modality | None, ChatTemplate],
         capacity: Capacity,
+        model_names: Collection[str] = (),
     ) -> None:
+        self.adapters, self._model_names = {lora.name: lora for lora in capacity.loras}, model_names
         self._vocabulary, self._templates, self._capacity = vocabulary, templates, capacity
         self._processor, self._placeholders = processor, processor.placeholders
         self._placeholder = re.compile("|".join(map(re.escape, self._placeholders.values())) or "(?!)")
@@ -32,18 +34,38 @@ class PromptBuilder:
         # Tokenizing takes a hundred times a text's size in memory, so refuse early what can't fit.
         self._max_characters = capacity.context_length * vocabulary.longest_token
 
+    def adapter_named(self, model: str | None, lora_path: str | None = None) -> Lora | None:
+        """None for the model itself. SGLang's spellings work too: `model:adapter`, and the field `lora_path`."""
+        if not lora_path and (not self.adapters or not model or model in self._model_names):
+            return None
+        name = lora_path or model or ""
+        if lora := self.adapters.get(name) or self.adapters.get(name.partition(":")[2]):
+            return lora
+        param, known = (
+            "lora_path" if lora_path else "model",
+            ", ".join(dict.fromkeys([*self._model_names, *self.adapters])),
+        )
+        message = f"{param}: {name!r} is not served. These are: {known}."
+        raise RequestError(message, status=400 if lora_path else 404, param=param, code="model_not_found")
+
     def check_takes_prompts(self) -> None:
+        if not self._capacity.kv_slots:
+            raise RequestError("This server runs with --encoder-only, and generates nothing: use /v1/encode.")
         if not self._processor.takes_prompts:
             raise RequestError("This model only transcribes: use /v1/audio/transcriptions or /v1/audio/translations.")
 
     def has_placeholder(self, ids: list[int]) -> bool:
         return not self._fill_ids.isdisjoint(ids)
 
-    def with_cross_attention(self, ids: list[int], medium: ProcessedMedium, salt: str | None) -> Prompt:
+    def with_cross_attention(
+        self, ids: list[int], medium: ProcessedMedium, salt: str | None, lora: Lora | None = None
+    ) -> Prompt:
         """Every token sees the medium, which is one piece."""
-        return Binder(salt, None).across(ids, [0], [medium])
+        return Binder(salt, None, lora).across(ids, [0], [medium])
 
-    def from_chat(self, conversation: Conversation, media: Sequence[ProcessedMedium], salt: str | None) -> Prompt:
+    def from_chat(
+        self, conversation: Conversation, media: Sequence[ProcessedMedium], salt: str | None, lora: Lora | None = None
+    ) -> Prompt:
         keys = [*(medium.modality for medium in media), None]
         template = next((self._templates[key] for key in keys if key in self._templates), None)
         if template is None:
@@ -51,7 +73,7 @@ class PromptBuilder:
         rest, counts = iter(media), (sum(isinstance(p, Modality) for p in turn.content) for turn in conversation.turns)
         media = self._processor.arrange([list(islice(rest, count)) for count in counts])
         text = self._insert_markup(template.render(conversation), media)
-        return self._bind(template.control_tokens.encode(text), media, salt)
+        return self._bind(template.control_tokens.encode(text), media, salt, lora)
 
     def from_raw(
         self,
@@ -60,12 +82,13 @@ class PromptBuilder:
         media: RawMedia | None = None,
         *,
         add_special_tokens: bool = True,
+        lora: Lora | None = None,
     ) -> Prompt:
         if isinstance(given, list):
-            return self._bind(*self._raw.in_ids(given, media or {}), salt)
+            return self._bind(*self._raw.in_ids(given, media or {}), salt, lora)
         self._check_length(given)
         text, ordered = self._raw.in_text(given, media or {})
-        return self._bind(self._vocabulary.encode(text, add_special_tokens=add_special_tokens), ordered, salt)
+        return self._bind(self._vocabulary.encode(text, add_special_tokens=add_special_tokens), ordered, salt, lora)
 
     def _check_length(self, text: str) -> None:
         if len(text) > self._max_characters:
@@ -79,12 +102,12 @@ class PromptBuilder:
         markups = (medium.markup for medium in media)
         return self._placeholder.sub(lambda _: next(markups), text)
 
-    def _bind(self, ids: list[int], media: Sequence[ProcessedMedium], salt: str | None) -> Prompt:
+    def _bind(self, ids: list[int], media: Sequence[ProcessedMedium], salt: str | None, lora: Lora | None) -> Prompt:
         fills = [position for position, token in enumerate(ids) if token in self._fill_ids]
         if len(fills) != (wanted := sum(len(medium.pieces) for medium in media)):
             raise count_mismatch(len(fills), wanted)
         if not ids:
             raise RequestError("The prompt is empty.", param="prompt")
         check_token_ids((token for token in ids if token not in self._fill_ids), self._capacity.vocab_size, "prompt")
-        binder = Binder(salt, self._processor.adapter({medium.modality for medium in media}))
+        binder = Binder(salt, self._processor.adapter({medium.modality for medium in media}), lora)
         return (binder.across if self._processor.cross_attends else binder.in_line)(ids, fills, media)

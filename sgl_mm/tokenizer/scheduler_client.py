@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -45,6 +45,9 @@ class SchedulerClient:
         self._flushes: deque[asyncio.Event] = deque()
         self._guarded: set[asyncio.Timeout] = set()
         self._closed_because: str | None = None
+        self.stats = messages.SchedulerStats()
+        self.on_first_token: Callable[[float], None] = lambda seconds: None
+        self.on_next_token: Callable[[float], None] = lambda seconds: None
 
     def start(self) -> None:
         asyncio.get_running_loop().add_reader(self._channel.fileno(), self._receive)

@@ -14,6 +14,7 @@ from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
 from sgl_mm.ipc.channel import tokenizer_channel
 from sgl_mm.ipc.messages import Load, LoadFailed, Ready
+from sgl_mm.models.registry import family_of
 from sgl_mm.runner.plan import Capacity
 from sgl_mm.server_args import ServerArgs
 
@@ -30,8 +31,12 @@ class SchedulerProcess:
         command = [sys.executable, "-m", "sgl_mm.scheduler.process", str(self._folder)]
         self._child = subprocess.Popen(command, stdin=subprocess.PIPE)
 
-    def load(self, checkpoint: Checkpoint, args: ServerArgs) -> None:
+    def load(self, args: ServerArgs) -> Checkpoint:
+        """Starts the loading, unless the checkpoint is one that we can't run."""
+        checkpoint = Checkpoint.open(args.model_path)
+        family_of(checkpoint)
         self.channel.send(Load(str(checkpoint.folder), checkpoint.hub_name, args))
+        return checkpoint
 
     def wait_until_ready(self) -> Capacity:
         while True:

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from sgl_mm.errors import context_length_error
+from sgl_mm.multimodal.binding import Lora
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.multimodal.processor import ProcessedMedium
 from sgl_mm.sampling_params import SamplingParams
@@ -21,8 +22,8 @@ from sgl_mm.tokenizer.scheduler_client import Job
 class SpeechEngine:
     """An `Engine` for one piece of a recording. It keeps the features, which every retry needs again."""
 
-    def __init__(self, manager: TokenizerManager, salt: str | None) -> None:
-        self._manager, self._salt = manager, salt
+    def __init__(self, manager: TokenizerManager, salt: str | None, lora: Lora | None = None) -> None:
+        self._manager, self._salt, self._lora = manager, salt, lora
         self.context_length, self.eos_ids = manager.capacity.context_length, manager.eos_ids
         self._latest: tuple[SpeechPiece, ProcessedMedium] | None = None
 
@@ -35,14 +36,14 @@ class SpeechEngine:
         score_from: int | None = None,
         attention_maps: bool = False,
     ) -> Generated:
-        prompt = self._manager.prompts.with_cross_attention(ids, await self._features(piece), self._salt)
+        prompt = self._manager.prompts.with_cross_attention(ids, await self._features(piece), self._salt, self._lora)
         return await self._run(Job(prompt, sampling, score_from, attention_maps))
 
     async def answer(
         self, content: Sequence[str | Modality], piece: SpeechPiece, sampling: SamplingParams
     ) -> Generated:
         conversation, media = Conversation([Turn("user", content)]), [await self._features(piece)]
-        prompt = await asyncio.to_thread(self._manager.prompts.from_chat, conversation, media, self._salt)
+        prompt = await asyncio.to_thread(self._manager.prompts.from_chat, conversation, media, self._salt, self._lora)
         if (room := self.context_length - len(prompt.input_ids)) < 1:
             raise context_length_error(
                 self.context_length, f"a piece of the audio takes {len(prompt.input_ids)} tokens"

@@ -5,11 +5,13 @@ from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Protocol
 
 import msgspec
+import numpy as np
 
 from sgl_mm.errors import RequestError
-from sgl_mm.media.audio import AudioFile
+from sgl_mm.multimodal.binding import Lora
 from sgl_mm.multimodal.hashing import digest, feature_digest
 from sgl_mm.speech.cutting import SpeechPiece, cut_at_pauses
 from sgl_mm.speech.transcriber import Options, Transcriber
@@ -20,12 +22,24 @@ from sgl_mm.tokenizer.speech_engine import SpeechEngine
 PIECES_AT_ONCE = 8
 
 
+class Recording(Protocol):
+    def blocks(self) -> Iterator[np.ndarray]: ...
+
+    def stop(self) -> None: ...
+
+
 class Transcription:
     def __init__(
-        self, manager: TokenizerManager, transcriber: Transcriber, audio: AudioFile, options: Options, salt: str | None
+        self,
+        manager: TokenizerManager,
+        transcriber: Transcriber,
+        audio: Recording,
+        options: Options,
+        salt: str | None,
+        lora: Lora | None = None,
     ) -> None:
         self._manager, self._transcriber, self._audio, self._salt = manager, transcriber, audio, salt
-        self._options = options
+        self._options, self._lora = options, lora
         self._language_is_settled = options.language is not None
         self._guessing = asyncio.Lock()  # it is fair, so pieces guess in their order
         self._characters: Counter[str | None] = Counter()
@@ -57,9 +71,9 @@ class Transcription:
             reader.shutdown(wait=False)
 
     async def _transcribe(self, piece: SpeechPiece, content: bytes) -> list[Segment]:
-        engine, cache = SpeechEngine(self._manager, self._salt), self._manager.transcripts
+        engine, cache = SpeechEngine(self._manager, self._salt, self._lora), self._manager.transcripts
         options = await self._with_language(piece, engine)
-        key = digest(content, piece.first_frame, piece.is_whole, options, self._salt)
+        key = digest(content, piece.first_frame, piece.is_whole, options, self._salt, self._lora)
         # A client that gave up on a long recording and asks again finds its finished pieces here.
         # One that asks again for a short one at a temperature wants another draw.
         is_kept = not (piece.is_whole and options.temperature and options.seed is None)

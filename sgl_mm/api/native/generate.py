@@ -83,11 +83,11 @@ def _prepare(
 
 def _build_prompt(manager: TokenizerManager, row: Row, media: list[ProcessedMedium], salt: str | None) -> Prompt:
     if isinstance(row.given, Conversation):
-        return manager.prompts.from_chat(row.given, media, salt)
+        return manager.prompts.from_chat(row.given, media, salt, row.lora)
     by_place: dict[Modality, list[ProcessedMedium]] = defaultdict(list)
     for place, medium in zip(row.places, media, strict=True):
         by_place[place].append(medium)
     # A client that renders a template has written the first token itself.
     bos = manager.vocabulary.named_tokens.get("bos_token")
     has_bos = isinstance(row.given, str) and bos is not None and row.given.startswith(bos)
-    return manager.prompts.from_raw(row.given, salt, by_place, add_special_tokens=not has_bos)
+    return manager.prompts.from_raw(row.given, salt, by_place, add_special_tokens=not has_bos, lora=row.lora)

@@ -12,6 +12,7 @@ from sgl_mm.api.schemas import Link
 from sgl_mm.errors import RequestError
 from sgl_mm.media.image import split_pngs
 from sgl_mm.media.sources import decode_base64
+from sgl_mm.multimodal.binding import Lora
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.tokenizer.chat_template import Conversation
 from sgl_mm.tokenizer.manager import TokenizerManager
@@ -28,6 +29,7 @@ class Row:
     places: list[Modality]  # in a raw prompt, the kind of placeholder that each part takes
     sampling: NativeSampling
     scoring: Scoring
+    lora: Lora | None
 
 
 def read_prompts(body: GenerateRequest) -> tuple[list[Any], bool]:
@@ -73,10 +75,11 @@ def read_rows(manager: TokenizerManager, body: GenerateRequest) -> list[Row]:
         each("logprob_start_len", body.logprob_start_len),
         each("top_logprobs_num", body.top_logprobs_num),
         each("token_ids_logprob", ids, bool(ids) and not isinstance(ids[0], int)),
+        each("lora_path", body.lora_path or None),
         strict=True,
     )
     rows = []
-    for prompt, own, name, sampling, wanted, start, top, logprob_ids in columns:
+    for prompt, own, name, sampling, wanted, start, top, logprob_ids, lora_path in columns:
         if start is None:  # with no reply, the prompt's logprobs are all that there is to return
             start = 0 if sampling.max_tokens == 0 else -1
         scoring = Scoring(top, start + 1 or None, logprob_ids or ()) if wanted else Scoring()
@@ -85,7 +88,8 @@ def read_rows(manager: TokenizerManager, body: GenerateRequest) -> list[Row]:
             prompt, parts = read_conversation(manager, prompt, body)
         elif body.input_ids and sampling.max_tokens == 0 and not manager.prompts.has_placeholder(prompt):
             parts, places = [], []  # SGLang's frontend scores a choice without its prompt, and still sends the image
-        rows.append(Row(name, prompt, parts, places, sampling, scoring))
+        lora = manager.prompts.adapter_named(body.model, lora_path or sampling.lora_path)
+        rows.append(Row(name, prompt, parts, places, sampling, scoring, lora))
     return rows
 
 

@@ -46,7 +46,7 @@ class GenerateRequest(ChatOptions):
     """In a batch, a field that is a list has an entry for each prompt."""
 
     unsupported = {
-        **dict.fromkeys(("custom_logit_processor", "input_embeds", "lora_path", "session_params"), ()),
+        **dict.fromkeys(("custom_logit_processor", "input_embeds", "session_params"), ()),
         "return_hidden_states": (False,),
     }
 
@@ -58,6 +58,8 @@ class GenerateRequest(ChatOptions):
     audio_data: MediaField = None
     sampling_params: NativeSampling | list[NativeSampling] = NativeSampling()
     rid: str | list[str] | None = None
+    model: str = ""
+    lora_path: str | list[str | None] | None = None
     stream: bool = False
     return_logprob: bool | list[bool] = False
     logprob_start_len: StartPosition | list[StartPosition] | None = None

@@ -45,6 +45,9 @@ class NativeBackend(ReferenceBackend):
         self._tapes[key] = recorder.tape(output) if recorder.is_complete else None
         return output
 
+    def materialize(self) -> None:
+        self._note_torch_op()
+
     def _note_torch_op(self) -> None:
         if isinstance(self._kernels, Recorder):
             self._kernels.is_complete = False

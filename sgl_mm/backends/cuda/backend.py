@@ -44,6 +44,9 @@ class GpuBackend(ReferenceBackend):
             self._defers = False
             self._settle()
 
+    def materialize(self) -> None:
+        self._settle()
+
     def _settle(self) -> None:
         if self._deferred:
             (residual, (product, bias, scale, total)), self._deferred = self._deferred, None

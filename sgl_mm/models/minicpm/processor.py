@@ -92,7 +92,9 @@ class MiniCPMProcessor(Processor):
             size = slicer.sliced_size(*image.size, columns, rows)
             views += cut_tiles(resize(image, size, Image.Resampling.BICUBIC), columns, rows)
         pieces = (Piece.of(channels_first(v), self._tokens, v.width * v.height // slicer.patch**2) for v in views)
-        return ProcessedMedium(Modality.IMAGE, before + _markup(rows, columns), tuple(pieces), size)
+        return ProcessedMedium(
+            Modality.IMAGE, before + _markup(rows, columns), tuple(pieces), size, grid=(rows, columns)
+        )
 
 
 def _markup(rows: int, columns: int) -> str:

@@ -82,7 +82,7 @@ class Qwen25VLProcessor(Processor):
         columns, rows = (side // self._vision.token_side for side in frames[0].size)
         feature, patches = np.stack([*map(channels_first, frames)]), rows * columns * self._vision.spatial_merge_size**2
         piece = Piece.of(feature, rows * columns, patches, grid=Grid(time, rows, columns))
-        return ProcessedMedium(modality, self.fill_tokens[modality], (piece,), frames[0].size)
+        return ProcessedMedium(modality, self.fill_tokens[modality], (piece,), frames[0].size, grid=(rows, columns))
 
 
 def fitted_size(size: tuple[int, int], step: int, settings: PixelSettings) -> tuple[int, int]:

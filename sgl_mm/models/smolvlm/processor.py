@@ -66,7 +66,9 @@ class SmolVLMProcessor(Processor):
             tiles = cut_tiles(image, columns, rows) if columns * rows > 1 else []
         tiles.append(resize(image, (tile, tile), self._resample))
         pieces = tuple(Piece.of(channels_first(pixels), self._tokens, self._patches) for pixels in tiles)
-        return ProcessedMedium(Modality.IMAGE, _markup(rows, columns), pieces, (columns * tile, rows * tile))
+        return ProcessedMedium(
+            Modality.IMAGE, _markup(rows, columns), pieces, (columns * tile, rows * tile), grid=(rows, columns)
+        )
 
     def process_video(self, video: Video, settings: object) -> Iterator[ProcessedMedium]:
         length = timedelta(seconds=int(video.seconds))

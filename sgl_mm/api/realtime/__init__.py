@@ -1,0 +1,1 @@
+"""/v1/realtime: live audio in and text out, over a WebSocket."""
