@@ -22,6 +22,14 @@ COMMON_FLAGS = [
 ]
 
 
+def chosen_isas() -> dict[str, list[str]]:
+    """All of them, unless SGL_MM_BUILD_ISAS names some, such as `avx2,portable`."""
+    names = os.environ.get("SGL_MM_BUILD_ISAS", "").replace(",", " ").split() or list(ISA_FLAGS)
+    if unknown := [name for name in names if name not in ISA_FLAGS]:
+        raise SystemExit(f"SGL_MM_BUILD_ISAS names {unknown[0]}, and this machine builds: {', '.join(ISA_FLAGS)}.")
+    return {name: ISA_FLAGS[name] for name in names}
+
+
 class BuildKernels(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
@@ -46,6 +54,6 @@ if __name__ == "__main__":
                 extra_link_args=["-fopenmp"],
                 optional=True,  # without a compiler, the server runs on torch's ops
             )
-            for isa, flags in ISA_FLAGS.items()
+            for isa, flags in chosen_isas().items()
         ],
     )
