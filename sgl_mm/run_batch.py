@@ -1,9 +1,9 @@
-"""`python -m sgl_mm.run_batch -i in.jsonl -o out.jsonl`: answers a file of requests, and resumes where it stopped."""
+"""`sgl-mm batch -i in.jsonl -o out.jsonl`: answers a file of requests, and resumes where it stopped."""
 
 import argparse
 import asyncio
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,13 @@ from sgl_mm.server_args import ServerArgs
 FULL_QUEUE_WAIT_SECONDS = 0.2
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser("python -m sgl_mm.run_batch", allow_abbrev=False)
+def main(argv: Sequence[str] | None = None) -> int:
+    about = "Answers a file of requests. After a kill, the same command goes on where it stopped."
+    parser = argparse.ArgumentParser("sgl-mm batch", description=about, allow_abbrev=False)
     parser.add_argument("-i", "--input-file", type=Path, required=True, help="requests, in OpenAI's batch format")
     parser.add_argument("-o", "--output-file", type=Path, required=True, help="replies; rows in it are not run again")
     ServerArgs.add_flags(parser)
-    flags = vars(parser.parse_args())
+    flags = vars(parser.parse_args(argv))
     source, target = flags.pop("input_file"), flags.pop("output_file")
     try:
         failed, total = _run(source, target, flags)

@@ -17,28 +17,31 @@ from sgl_mm.speech.subtitles import CueLimits, make_cues, to_srt, to_vtt
 from sgl_mm.speech.transcriber import Options, Transcriber
 from sgl_mm.speech.transcript import Segment
 from sgl_mm.tokenizer.manager import TokenizerManager
-from sgl_mm.tokenizer.transcription import Transcription
+from sgl_mm.tokenizer.transcription import Ledger, Transcription
 
+WARNING_HEADER = "X-Audio-Warning"
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 _SUBTITLES = ("srt", "vtt")
 
 
 async def transcription(
-    manager: TokenizerManager, transcriber: Transcriber, body: TranscriptionRequest, file: IO[bytes], *, translate: bool
+    manager: TokenizerManager,
+    transcriber: Transcriber,
+    body: TranscriptionRequest,
+    file: IO[bytes],
+    *,
+    translate: bool,
+    ledger: Ledger | None = None,
 ) -> Frames:
     with file, manager.admit(1):
-        options = _options(transcriber, body, translate)
+        options = read_options(transcriber, body, translate)
         audio = AudioFile(file, manager.args.max_recording_seconds, "--max-recording-seconds")
-        job, piece_seconds = (
-            Transcription(
-                manager, transcriber, audio, options, body.cache_salt, manager.prompts.adapter_named(body.model)
-            ),
-            transcriber.piece_seconds,
-        )
+        lora, piece_seconds = manager.prompts.adapter_named(body.model), transcriber.piece_seconds
+        job = Transcription(manager, transcriber, audio, options, body.cache_salt, lora)
         if body.response_format in _SUBTITLES and not transcriber.aligns_words:  # then a piece is a cue
             piece_seconds = min(piece_seconds, body.max_cue_seconds)
         segments: list[Segment] = []
-        async with aclosing(job.segments(piece_seconds)) as found:
+        async with aclosing(job.segments(piece_seconds, ledger)) as found:
             async for segment in found:
                 if body.stream:
                     yield {
@@ -63,11 +66,11 @@ async def transcription(
         reply |= {"task": "translate" if translate else "transcribe", "language": language or "unknown"}
         reply |= {"duration": round(audio.seconds, 3), **_times(segments, options.word_times)}
     content = await asyncio.to_thread(_render, body, segments, reply, warning)
-    headers = {"X-Audio-Warning": warning} if warning else None
+    headers = {WARNING_HEADER: warning} if warning else None
     yield Response(content, headers=headers, media_type=_MEDIA_TYPES.get(body.response_format, "application/json"))
 
 
-def _options(transcriber: Transcriber, body: TranscriptionRequest, translate: bool) -> Options:
+def read_options(transcriber: Transcriber, body: TranscriptionRequest, translate: bool) -> Options:
     def refuse(param: str, reason: str) -> RequestError:
         return RequestError(f"{param}: {reason}.", param=param)
 

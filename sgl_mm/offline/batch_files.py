@@ -18,7 +18,9 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 class _Request(msgspec.Struct):
     custom_id: str
-    url: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/generate"]
+    url: Literal[
+        "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/encode", "/generate"
+    ]
     body: dict[str, Any]
     method: Literal["POST"] = "POST"
 

@@ -28,6 +28,16 @@ class Recording(Protocol):
     def stop(self) -> None: ...
 
 
+class Ledger(Protocol):
+    """Keeps a recording's finished pieces beyond this process, and hears how much sound each held."""
+
+    def find(self, key: bytes) -> list[Segment] | None: ...
+
+    def add(self, key: bytes, segments: list[Segment]) -> None: ...
+
+    def advance(self, seconds: float) -> None: ...
+
+
 class Transcription:
     def __init__(
         self,
@@ -49,14 +59,14 @@ class Transcription:
         """Of most of the text."""
         return max(+self._characters, key=self._characters.__getitem__, default=self._options.language)
 
-    async def segments(self, piece_seconds: float) -> AsyncGenerator[Segment, None]:
+    async def segments(self, piece_seconds: float, ledger: Ledger | None = None) -> AsyncGenerator[Segment, None]:
         """In order, as they are finished."""
         pieces, tasks = cut_at_pauses(self._audio.blocks(), piece_seconds), deque[asyncio.Task[list[Segment]]]()
         # A thread of its own: hours of silence pass in one call, and must not hold up the shared ones.
         reader, loop = ThreadPoolExecutor(1, "recording"), asyncio.get_running_loop()
         try:
             while found := await loop.run_in_executor(reader, _next_piece, pieces):
-                tasks.append(asyncio.create_task(self._transcribe(*found)))
+                tasks.append(asyncio.create_task(self._transcribe(*found, ledger)))
                 while tasks and (len(tasks) == PIECES_AT_ONCE or tasks[0].done()):
                     for segment in await tasks.popleft():
                         yield segment
@@ -70,20 +80,26 @@ class Transcription:
             await asyncio.gather(*tasks, loop.run_in_executor(reader, pieces.close), return_exceptions=True)
             reader.shutdown(wait=False)
 
-    async def _transcribe(self, piece: SpeechPiece, content: bytes) -> list[Segment]:
+    async def _transcribe(self, piece: SpeechPiece, content: bytes, ledger: Ledger | None) -> list[Segment]:
         engine, cache = SpeechEngine(self._manager, self._salt, self._lora), self._manager.transcripts
         options = await self._with_language(piece, engine)
         key = digest(content, piece.first_frame, piece.is_whole, options, self._salt, self._lora)
         # A client that gave up on a long recording and asks again finds its finished pieces here.
         # One that asks again for a short one at a temperature wants another draw.
         is_kept = not (piece.is_whole and options.temperature and options.seed is None)
-        if key in cache:
+        if ledger and (kept := ledger.find(key)) is not None:
+            segments = kept
+        elif key in cache:
             segments = cache.get(key)
         else:
             segments = await self._transcriber.transcribe(piece, options, engine)
             if is_kept:
                 # Python's objects take about eight times their serialised size.
                 cache.add(key, segments, 256 + 8 * len(msgspec.msgpack.encode(segments)))
+            if ledger:
+                ledger.add(key, segments)
+        if ledger:
+            ledger.advance(piece.end - piece.start)
         self._characters[options.language] += sum(len(segment.text) for segment in segments)
         return segments
 
