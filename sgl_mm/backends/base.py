@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sgl_mm.backends.int4 import Int4Weight
 from sgl_mm.backends.sampling import RowSampler, draw_tokens
 from sgl_mm.backends.transfer import HOST
 
@@ -33,7 +34,7 @@ class Activation(Enum):
 
 @dataclass(frozen=True)
 class LinearSpec:
-    weight: Tensor  # [outputs, inputs]
+    weight: Tensor | Int4Weight  # [outputs, inputs]
     bias: Tensor | None = None
     activation: Activation = Activation.NONE
     gated: bool = False  # the result is activation(first half of the outputs) * second half

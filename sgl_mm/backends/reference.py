@@ -1,7 +1,7 @@
 """Every op in plain torch: the oracle for the other backends, and what they fall back on."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sgl_mm.backends.base import Activation, Backend, KVCache, LinearSpec, LoraSpec, Normed, PagedLayout
+from sgl_mm.backends.int4 import Int4Weight, Nibbles
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
@@ -22,12 +23,25 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+@dataclass(frozen=True)
+class TorchLinear:
+    """A packed `LinearSpec`."""
+
+    weight: Tensor | Nibbles
+    bias: Tensor | None
+    activation: Activation
+    gated: bool
+    scale: float
+
+
 class ReferenceBackend(Backend):
     name = "torch ops"
 
     def pack_linear(self, spec: LinearSpec) -> Any:
         bias = None if spec.bias is None else spec.bias.to(self.dtype, copy=True)
-        return replace(spec, weight=spec.weight.to(self.dtype, copy=True), bias=bias)
+        given = spec.weight
+        weight = Nibbles.of(given) if isinstance(given, Int4Weight) else given.to(self.dtype, copy=True)
+        return TorchLinear(weight, bias, spec.activation, spec.gated, spec.scale)
 
     def linear(
         self,
@@ -38,10 +52,11 @@ class ReferenceBackend(Backend):
         *,
         wide: bool = False,
     ) -> Tensor:
-        y = functional.linear(self.computed(x).to(self.dtype), packed.weight, packed.bias)
+        weight = packed.weight.dequantized(self.dtype) if isinstance(packed.weight, Nibbles) else packed.weight
+        y = functional.linear(self.computed(x).to(self.dtype), weight, packed.bias)
         return self._finish_linear(y if update is None else y + update, packed, residual, wide)
 
-    def _finish_linear(self, y: Tensor, spec: LinearSpec, residual: Tensor | None, wide: bool) -> Tensor:
+    def _finish_linear(self, y: Tensor, spec: TorchLinear, residual: Tensor | None, wide: bool) -> Tensor:
         if spec.gated:
             gate, up = y.chunk(2, dim=-1)
             y = ACTIVATIONS[spec.activation](gate) * up

@@ -6,6 +6,7 @@ from typing import Any
 
 from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
+from sgl_mm.models.quantization import int4_settings
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ FAMILIES = {
 
 def family_of(checkpoint: Checkpoint) -> Family:
     config = checkpoint.json("config.json")
-    if config.get("quantization_config"):
-        raise StartupError("The checkpoint is quantized, and only unquantized weights can be loaded.")
+    int4_settings(checkpoint)  # refuses other kinds of quantization
     architectures = config.get("architectures") or []
     for architecture in architectures:
         if architecture in FAMILIES:

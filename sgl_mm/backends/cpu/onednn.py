@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sgl_mm.backends.base import Activation, LinearSpec, Normed
 from sgl_mm.backends.cpu.native import NativeBackend
+from sgl_mm.backends.int4 import Int4Weight, Nibbles
 from sgl_mm.backends.reference import ReferenceBackend
 
 _FUSED_ACTIVATIONS: dict[Activation, tuple[str, list[float], str]] = {
@@ -28,6 +29,8 @@ class OneDnnBackend(ReferenceBackend):
 
     def pack_linear(self, spec: LinearSpec) -> Any:
         plain = super().pack_linear(spec)
+        if isinstance(plain.weight, Nibbles):
+            return plain
         weight = torch.ops.mkldnn._reorder_linear_weight(plain.weight, _TYPICAL_ROWS)
         return replace(plain, weight=weight)
 
@@ -40,6 +43,8 @@ class OneDnnBackend(ReferenceBackend):
         *,
         wide: bool = False,
     ) -> Tensor:
+        if isinstance(packed.weight, Nibbles):
+            return super().linear(x, packed, residual, update, wide=wide)
         fuses = update is None and not packed.gated
         fused = packed.activation if fuses else Activation.NONE
         x = self.computed(x).to(self.dtype)
@@ -61,7 +66,7 @@ def torch_backend(dtype: torch.dtype, storage_dtype: torch.dtype) -> ReferenceBa
 @dataclass(frozen=True)
 class _TwicePacked:
     small: Any
-    large: Any
+    large: Any  # None for 4-bit weights, which are there to save memory
 
 
 class HybridBackend(NativeBackend):
@@ -73,7 +78,8 @@ class HybridBackend(NativeBackend):
         self.name += f", with {self._large.name} for large batches"
 
     def pack_linear(self, spec: LinearSpec) -> Any:
-        return _TwicePacked(super().pack_linear(spec), self._large.pack_linear(spec))
+        large = None if isinstance(spec.weight, Int4Weight) else self._large.pack_linear(spec)
+        return _TwicePacked(super().pack_linear(spec), large)
 
     def linear(
         self,
@@ -84,7 +90,7 @@ class HybridBackend(NativeBackend):
         *,
         wide: bool = False,
     ) -> Tensor:
-        if x.shape[0] >= _LARGE_BATCH_ROWS:
+        if x.shape[0] >= _LARGE_BATCH_ROWS and packed.large:
             self._note_torch_op()
             return self._large.linear(x, packed.large, residual, update, wide=wide)
         return super().linear(x, packed.small, residual, update, wide=wide)
