@@ -17,7 +17,7 @@ from sgl_lang.expressions import (
     user_begin,
     user_end,
 )
-from sgl_lang.media import audio, image, video
+from sgl_lang.media import audio, document, image, video
 from sgl_lang.program import function
 from sgl_lang.state import ProgramState
 
@@ -29,6 +29,7 @@ __all__ = [
     "assistant_begin",
     "assistant_end",
     "audio",
+    "document",
     "flush_cache",
     "function",
     "gen",

@@ -1,11 +1,11 @@
-"""Images, sound and video, from whatever a program has them in, as files."""
+"""Images, documents, sound and video, from whatever a program has them in, as files."""
 
 import base64
 import hashlib
 import io
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,11 +39,20 @@ class Medium(Expression):
     files: tuple[File, ...]
     settings: Mapping[str, Any]
     is_frames: bool = False
+    is_document: bool = False
 
 
 def image(source: Any, **settings: Any) -> Expression:
     """From a path, a URL, bytes, a PIL image, or an array of [height, width] or [height, width, channels]."""
     return Medium("image", (_picture(source),), settings)
+
+
+def document(source: Any, pages: str | int | Iterable[int] = "1-", **settings: Any) -> Expression:
+    """A PDF, TIFF or picture, from a path, a URL or bytes. `pages` is like "1-3,7", or their numbers, from 1."""
+    if (file := _read(source)) is None:
+        raise TypeError(f"A document must be a path, a URL or bytes, not {type(source).__name__}.")
+    chosen = ",".join(map(str, pages)) if isinstance(pages, Iterable) and not isinstance(pages, str) else str(pages)
+    return Medium("image", (file,), {"pages": chosen, **settings}, is_document=True)
 
 
 def audio(source: Any, sample_rate: int = 16000) -> Expression:

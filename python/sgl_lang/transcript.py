@@ -100,4 +100,9 @@ def _wire_part(medium: Medium, url_of: UrlOf) -> dict[str, Any]:
     urls = [url_of(file) for file in medium.files]
     if medium.is_frames:
         return {"type": "video", "video": urls, **medium.settings}
+    if medium.is_document:
+        return {
+            "type": "file",
+            "file": {"file_data" if urls[0].startswith("data:") else "file_id": urls[0], **medium.settings},
+        }
     return {"type": f"{medium.kind}_url", f"{medium.kind}_url": {"url": urls[0], **medium.settings}}

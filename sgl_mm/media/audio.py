@@ -1,6 +1,7 @@
 """From a file of any common format to 16 kHz mono, a little at a time."""
 
 import io
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
@@ -11,6 +12,7 @@ import numpy as np
 from sgl_mm.errors import RequestError
 from sgl_mm.media.container import open_container, packets
 from sgl_mm.media.spectrogram import SAMPLE_RATE
+from sgl_mm.media.stopping import check_wanted
 from sgl_mm.media.truncation import is_cut_off
 
 LOWEST_RATE = 1000
@@ -83,10 +85,14 @@ class AudioFile:
                 damage[1:] = [self.seconds]  # the first and the last are enough
 
 
-def decode_audio(data: bytes, max_seconds: int) -> tuple[np.ndarray, str | None]:
+def decode_audio(data: bytes, max_seconds: int, stop: threading.Event | None = None) -> tuple[np.ndarray, str | None]:
     """A clip's samples, and a warning if part of it was lost."""
     file = AudioFile(io.BytesIO(data), max_seconds, "--max-clip-seconds")
-    return np.concatenate(list(file.blocks())), file.warning
+    blocks = []
+    for block in file.blocks():
+        check_wanted(stop)
+        blocks.append(block)
+    return np.concatenate(blocks), file.warning
 
 
 class _Mono:

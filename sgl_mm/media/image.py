@@ -1,7 +1,10 @@
 """From a file's bytes to the upright RGB picture that a viewer would show."""
 
 import io
+import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import pillow_heif
@@ -13,6 +16,8 @@ from sgl_mm.errors import RequestError
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "TIFF", "BMP", "PPM", "ICO")
 # JPEG's own limit. A resize takes memory in proportion to a side's length, however few the pixels.
 MAX_SIDE = 65535
+_UNITS_PER_INCH = {2: 1, 3: 2.54}  # by a TIFF's code for its unit
+_MOST_STRETCH = 4  # past this, a file's resolutions are taken for a mistake
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -28,6 +33,10 @@ pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_image
 warnings.filterwarnings("ignore", module=r"PIL\.")  # about one user's file, and of no use in the server's log
 
 
+class UnknownFormat(RequestError):
+    pass
+
+
 def allow_pixels(max_pixels: int) -> None:
     """Pillow's own guard, which also covers frames inside a file, refuses at twice this setting."""
     Image.MAX_IMAGE_PIXELS = max_pixels
@@ -37,22 +46,42 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
     """The format is decided by the bytes. Of several frames or pages, this is the first."""
     if not data:
         raise RequestError("the image is empty")
-    too_large = RequestError(f"the image has more than {max_pixels} pixels, the limit of --max-image-pixels")
+    with explaining_errors(max_pixels):
+        return to_upright_rgb(open_image(data), max_pixels)
+
+
+def open_image(data: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(data), formats=FORMATS)
+
+
+def to_upright_rgb(image: Image.Image, max_pixels: int, dpi: float | None = None) -> Image.Image:
+    """Decodes an open file's current frame. A TIFF that is finer than `dpi` is scaled down to it."""
+    size = _with_square_pixels(image, dpi)
+    check_size(image.size, max_pixels)
+    check_size(size or image.size, max_pixels)
+    image.load()
+    turn, rgb = _turn_upright(image), _to_rgb(image)
+    rgb = rgb if turn is None else rgb.transpose(turn)
+    return resize(rgb, size, Image.Resampling.LANCZOS) if size else rgb
+
+
+def check_size(size: tuple[int, int], max_pixels: int, what: str = "the image") -> None:
+    if size[0] * size[1] > max_pixels:
+        raise _too_large(what, max_pixels)
+    if max(size) > MAX_SIDE:
+        raise RequestError(f"{what} has a side of {max(size)} pixels, and the limit is {MAX_SIDE}")
+
+
+@contextmanager
+def explaining_errors(max_pixels: int) -> Iterator[None]:
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > max_pixels:
-            raise too_large
-        if max(image.size) > MAX_SIDE:
-            raise RequestError(f"the image has a side of {max(image.size)} pixels, and the limit is {MAX_SIDE}")
-        image.load()
-        turn, rgb = _turn_upright(image), _to_rgb(image)
-        return rgb if turn is None else rgb.transpose(turn)
+        yield
     except RequestError:
         raise
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise _too_large("the image", max_pixels) from None
     except UnidentifiedImageError:
-        raise RequestError(f"the data is not an image in a known format ({', '.join(FORMATS)})") from None
+        raise UnknownFormat(f"the data is not an image in a known format ({', '.join(FORMATS)})") from None
     except Exception as error:  # decoders raise many kinds on bad data
         raise RequestError(f"the image is damaged or cut off: {error}") from None
 
@@ -94,6 +123,28 @@ def on_canvas(image: Image.Image, size: tuple[int, int], colour: str) -> Image.I
     canvas = Image.new("RGB", size, colour)
     canvas.paste(image)
     return canvas
+
+
+def _too_large(what: str, max_pixels: int) -> RequestError:
+    return RequestError(f"{what} has more than {max_pixels} pixels, the limit of --max-image-pixels")
+
+
+def _with_square_pixels(image: Image.Image, dpi: float | None) -> tuple[int, int] | None:
+    """A TIFF's size at one resolution both ways: a fax has 204 dots to the inch across, and often 98 down."""
+    if image.format != "TIFF":
+        return None
+    tags, names = image.getexif(), ExifTags.Base
+    try:
+        per_inch = _UNITS_PER_INCH.get(tags.get(names.ResolutionUnit, 2))
+        across, down = (float(tags[name]) * (per_inch or 1) for name in (names.XResolution, names.YResolution))
+    except (KeyError, TypeError, ValueError):
+        return None
+    if not 0 < across / _MOST_STRETCH <= down <= across * _MOST_STRETCH < math.inf:
+        return None
+    if tags.get(names.Orientation) in (5, 6, 7, 8):  # Pillow has swapped the sides already
+        across, down = down, across
+    wanted = min(max(across, down), dpi if dpi and per_inch else math.inf)
+    return max(1, round(image.width * wanted / across)), max(1, round(image.height * wanted / down))
 
 
 def _turn_upright(image: Image.Image) -> Image.Transpose | None:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import threading
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from PIL import Image
 from sgl_mm.errors import RequestError
 from sgl_mm.media.container import FORMATS, open_container, packets
 from sgl_mm.media.image import MAX_SIDE
+from sgl_mm.media.stopping import check_wanted
 from sgl_mm.media.truncation import is_cut_off
 
 _JITTER = 0.002  # seconds; Matroska rounds times to milliseconds
@@ -39,14 +41,15 @@ def sampling_plan(seconds: float, fps: float, max_frames: int) -> tuple[int, flo
 class VideoFile:
     """Reads a file's first video track. `warning` is set by the time that `frames` ends, if part of it was lost."""
 
-    def __init__(self, data: bytes, max_pixels: int, max_seconds: int) -> None:
+    def __init__(self, data: bytes, max_pixels: int, max_seconds: int, stop: threading.Event | None = None) -> None:
         """Adds up the packets, with no decoding: headers can lack a length or a frame count, or lie."""
-        self._data, self._max_pixels = data, max_pixels
+        self._data, self._max_pixels, self._stop = data, max_pixels, stop
         self._keyframes: list[float] = []
         self.warning: str | None = None
         with self._open() as (container, stream):
             start, end, count, damaged = math.inf, -math.inf, 0, False
             for packet in packets(container, stream):
+                check_wanted(stop)
                 damaged |= packet is None or packet.is_corrupt
                 if packet is None or not packet.size or packet.is_discard:
                     continue
@@ -85,6 +88,7 @@ class VideoFile:
         """Skips to the last keyframe before the next wanted time, which the caller keeps at the list's end."""
         keyframe, skipped, count = -math.inf, False, 0
         for packet in packets(container, stream):
+            check_wanted(self._stop)
             if packet is not None and packet.size:
                 if packet.is_keyframe and packet.pts is not None:
                     keyframe = _time(packet.pts, stream, 0)
@@ -106,6 +110,7 @@ class VideoFile:
 
     def _picture(self, frame: Any, stream: Any) -> Image.Image:
         """Upright, and with square pixels."""
+        check_wanted(self._stop)
         width = max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
         self._check_size(width, frame.height)
         try:

@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +18,7 @@ from sgl_mm.server_args import MEGABYTE, ServerArgs
 from sgl_mm.tokenizer.media_part import MediaPart
 from sgl_mm.tokenizer.media_settings import MediaSettings, SettingsResolver
 from sgl_mm.tokenizer.preprocessing import Preprocessor
+from sgl_mm.tokenizer.shared_work import SharedWork, Work
 
 T = TypeVar("T")
 READS_AT_ONCE = 8  # per request
@@ -31,7 +31,9 @@ class _File:
     part: MediaPart
     data: list[bytes]  # for each of the part's sources
     settings: MediaSettings
-    key: bytes
+    name: bytes  # the digest of the data and the salt
+    units: Sequence[tuple[bytes, Work]] = ()  # what is cached, and how it is made: the file, or each of its pages
+    warning: str | None = None
 
 
 class MediaLoader:
@@ -41,11 +43,13 @@ class MediaLoader:
         self.reader = MediaReader(args)
         self.cache: PinnedLRU[ProcessedMedium] = PinnedLRU(args.preprocess_cache_mb * MEGABYTE)
         workers = max(2, min(cpu_quota(), MAX_WORKERS))
-        self._workers = ThreadPoolExecutor(workers, "preprocess")
+        self._work = SharedWork(self.cache, workers)
         self._free_workers = asyncio.Semaphore(workers)
         self.hits = self.misses = 0  # of the cache
         self._unpinned = asyncio.Event()
-        self._in_progress: dict[bytes, asyncio.Future[ProcessedMedium]] = {}
+
+    def close(self) -> None:
+        self._preprocessor.renderer.close()
 
     def unsupported(self, what: str, param: str) -> RequestError:
         takes = ", ".join(["text", *(modality.value for modality in self._processor.placeholders)])
@@ -85,12 +89,26 @@ class MediaLoader:
         async def read(part: MediaPart) -> _File:
             settings = self._settings(part, overrides)
             data = await _all_of(fetch(part, source) for source in part.sources)
-            kind = part.modality, part.precomputed, part.frames, settings, salt
-            key = await asyncio.to_thread(lambda: digest(kind, [digest(content=file) for file in data]))
-            return _File(part, data, settings, key)
+            name = await asyncio.to_thread(lambda: digest(salt, [digest(content=file) for file in data]))
+            key = digest(part.modality, part.precomputed, part.frames, settings, name)
+            return _File(part, data, settings, name, [(key, partial(self._preprocessor.run, part, data, settings))])
 
-        files = dict(zip(parts, await _all_of(map(read, parts)), strict=True))
+        files, pages = dict(zip(parts, await _all_of(map(read, parts)), strict=True)), 0
+        for part, file in files.items():
+            if file.settings.pages:
+                with _blaming(part):
+                    files[part] = await self._in_pages(file, pages)
+                pages += len(files[part].units)
         return [[files[part] for part in own] for own in prompts]
+
+    async def _in_pages(self, file: _File, earlier_pages: int) -> _File:
+        (data,), name, (own, _, choice) = file.data, file.name, file.settings
+        assert choice
+        outline = await self._work.get(digest("outline", name), partial(self._preprocessor.outline, name, data))
+        numbers, warning = choice.numbers(int(outline.facts["pages"]), self._args.max_document_pages, earlier_pages)
+        draw = partial(self._preprocessor.page, name, data, file.settings)
+        units = [(digest("page", name, number, choice.dpi, own), partial(draw, number)) for number in numbers]
+        return replace(file, units=units, warning="; ".join(filter(None, [outline.warning, warning])) or None)
 
     def _settings(self, part: MediaPart, overrides: Mapping[str, Any]) -> MediaSettings:
         if part.modality not in self._processor.placeholders:
@@ -102,11 +120,8 @@ class MediaLoader:
 
     async def _pin_all(self, prompts: list[list[_File]], pinned: list[bytes]) -> list[ProcessedMedium]:
         media, sizes = [], dict[bytes, int]()
-        adds_nothing = all(
-            file.part.ready or file.key in self.cache or file.key in self._in_progress
-            for own in prompts
-            for file in own
-        )
+        distinct = {file.part: file for own in prompts for file in own if not file.part.ready}
+        adds_nothing = all(key in self._work for file in distinct.values() for key, _ in file.units)
         async with nullcontext() if adds_nothing else self._admission():
             for index, files in enumerate(prompts):
                 # One prompt's media are bounded by the context, and a batch's by this.
@@ -119,11 +134,15 @@ class MediaLoader:
                     if file.part.ready:
                         media.append(file.part.ready)
                         continue
-                    with _blaming(file.part):
-                        media.append(await self._pin(file))
-                    pinned.append(file.key)
-                    tokens, sizes[file.key] = tokens + media[-1].num_tokens, media[-1].nbytes
-                    self._preprocessor.check_tokens(tokens, f"the media up to {file.part.param}")
+                    found: list[ProcessedMedium] = []
+                    for key, work in file.units:
+                        found.append(await self._pin(file.part, key, work))
+                        pinned.append(key)
+                        tokens, sizes[key] = tokens + found[-1].num_tokens, found[-1].nbytes
+                        page = f"page {found[-1].facts['page']} of " if file.settings.pages else ""
+                        self._preprocessor.check_tokens(tokens, f"the media up to {page}{file.part.param}")
+                    document = ProcessedMedium(file.part.modality, "", warning=file.warning, pages=tuple(found))
+                    media.append(document if file.settings.pages else found[0])
         return media
 
     @asynccontextmanager
@@ -135,26 +154,11 @@ class MediaLoader:
                 await self._unpinned.wait()
             yield
 
-    async def _pin(self, file: _File) -> ProcessedMedium:
-        key = file.key
-        is_known = key in self.cache or key in self._in_progress
+    async def _pin(self, part: MediaPart, key: bytes, work: Work) -> ProcessedMedium:
+        is_known = key in self._work
         self.hits, self.misses = self.hits + is_known, self.misses + (not is_known)
-        if key not in self.cache:
-            if key not in self._in_progress:
-                work = self._workers.submit(self._preprocessor.run, file.part, file.data, file.settings)
-                self._in_progress[key] = asyncio.wrap_future(work)
-                self._in_progress[key].add_done_callback(partial(self._keep, key))
-            medium = await asyncio.shield(self._in_progress[key])  # others may be waiting for the same file
-            if key not in self.cache:  # there was no room to keep it unpinned
-                self.cache.add_pinned(key, medium, medium.nbytes)
-                return medium
-        return self.cache.pin(key)
-
-    def _keep(self, key: bytes, done: asyncio.Future[ProcessedMedium]) -> None:
-        """In one move, so that no request finds the file in neither place. Its askers may all have left."""
-        del self._in_progress[key]
-        if not done.exception():
-            self.cache.add(key, done.result(), done.result().nbytes)
+        with _blaming(part):
+            return await self._work.pin(key, work)
 
 
 def _with_repeats_merged(prompts: Sequence[Sequence[MediaPart]]) -> list[list[MediaPart]]:
@@ -180,5 +184,5 @@ def _blaming(part: MediaPart) -> Iterator[None]:
         if error.code == "context_length_exceeded":  # the file is sound
             raise
         raise RequestError(
-            f"{part.param}: {error.message}.", param=part.param, code=error.code or "invalid_media"
+            f"{part.param}: {error.message}.", status=error.status, param=part.param, code=error.code or "invalid_media"
         ) from None

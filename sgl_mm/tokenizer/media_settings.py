@@ -12,6 +12,7 @@ from sgl_mm.multimodal.processor import Processor
 from sgl_mm.multimodal.settings import FrameSampling, Settings
 from sgl_mm.server_args import ServerArgs
 from sgl_mm.tokenizer.media_part import MediaPart
+from sgl_mm.tokenizer.page_choice import PageChoice
 
 # A part's unknown fields pass, but not these: some model or some other server gives them a meaning.
 _NEVER_IGNORED = """
@@ -24,6 +25,7 @@ _NEVER_IGNORED = """
 class MediaSettings(NamedTuple):
     own: Settings  # the family's
     sampling: FrameSampling | None = None
+    pages: PageChoice | None = None  # then the file is a document
 
 
 class SettingsResolver:
@@ -56,6 +58,8 @@ class SettingsResolver:
             param = part.param if own else param
             self._check_names(own, part.modality)
             settings = self._changed(settings, {**overrides, **own})
+            param = part.param
+            settings = settings._replace(pages=_page_choice(part))
         except ValueError as error:
             raise RequestError(f"{param}: {error}.", param=param) from None
         return settings._replace(own=settings.own.low_detail()) if part.low_detail else settings
@@ -77,3 +81,11 @@ class SettingsResolver:
         if result.sampling and result.sampling.max_frames > self._max_frames:
             raise ValueError(f"max_frames is over {self._max_frames}, the limit of --max-video-frames")
         return result
+
+
+def _page_choice(part: MediaPart) -> PageChoice | None:
+    """An image with any of its fields is a document too: a raw prompt has no other way to bring one."""
+    given = {name: part.settings[name] for name in PageChoice.__struct_fields__ if part.settings.get(name) is not None}
+    if given and part.modality is not Modality.IMAGE:
+        raise ValueError(f"`{next(iter(given))}` is a setting of documents")
+    return msgspec.convert(given, PageChoice) if given or part.document else None

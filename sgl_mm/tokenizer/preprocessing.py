@@ -1,5 +1,6 @@
 """From a medium's bytes to its pieces: decodes them, and calls the family's processor."""
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from sgl_mm.errors import RequestError, context_length_error
 from sgl_mm.media.audio import decode_audio
 from sgl_mm.media.embeddings import decode_embeddings
 from sgl_mm.media.image import allow_pixels, decode_image
+from sgl_mm.media.stopping import check_wanted
 from sgl_mm.media.video import VideoFile, sampling_plan
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.multimodal.processor import ProcessedMedium, Processor, Video
@@ -16,23 +18,41 @@ from sgl_mm.runner.plan import Capacity
 from sgl_mm.server_args import ServerArgs
 from sgl_mm.tokenizer.media_part import MediaPart
 from sgl_mm.tokenizer.media_settings import MediaSettings
+from sgl_mm.tokenizer.page_renderer import PageRenderer
 
 
 class Preprocessor:
     def __init__(self, args: ServerArgs, processor: Processor, capacity: Capacity) -> None:
         self._args, self._processor, self._capacity = args, processor, capacity
+        self.renderer = PageRenderer(args.max_image_pixels, args.document_timeout)
         allow_pixels(args.max_image_pixels)
 
-    def run(self, part: MediaPart, files: Sequence[bytes], settings: MediaSettings) -> ProcessedMedium:
+    def run(
+        self, part: MediaPart, files: Sequence[bytes], settings: MediaSettings, stop: threading.Event | None = None
+    ) -> ProcessedMedium:
         if part.precomputed:
             return self._processor.place_embeddings(part.modality, *decode_embeddings(files[0], self._capacity.width))
         if part.modality is Modality.AUDIO:
-            samples, warning = decode_audio(files[0], self._args.max_clip_seconds)
+            samples, warning = decode_audio(files[0], self._args.max_clip_seconds, stop)
             return replace(self._processor.process_audio(samples), warning=warning)
         if part.modality is Modality.VIDEO:
-            return self._frame_list(files, settings) if part.frames else self._video_file(files[0], settings)
+            if part.frames:
+                return self._frame_list(files, settings, stop)
+            return self._video_file(files[0], settings, stop)
         image = decode_image(files[0], self._args.max_image_pixels)
         return _with_sizes(self._processor.process_image(image, settings.own), image.size)
+
+    def outline(self, name: bytes, data: bytes, stop: threading.Event) -> ProcessedMedium:
+        """A document's number of pages, as a medium, so that it is cached beside them."""
+        count, warning = self.renderer.count(name, data, stop)
+        return ProcessedMedium(Modality.IMAGE, "", warning=warning, facts={"pages": count})
+
+    def page(
+        self, name: bytes, data: bytes, settings: MediaSettings, number: int, stop: threading.Event
+    ) -> ProcessedMedium:
+        assert settings.pages
+        image = self.renderer.render(name, data, number, settings.pages.dpi, stop)
+        return _with_sizes(self._processor.process_image(image, settings.own), image.size, page=number)
 
     def check_tokens(self, tokens: int, what: str) -> None:
         if self._processor.cross_attends:
@@ -41,19 +61,22 @@ class Preprocessor:
         elif tokens > self._capacity.context_length:
             raise context_length_error(self._capacity.context_length, f"{what} already take {tokens} tokens")
 
-    def _video_file(self, data: bytes, settings: MediaSettings) -> ProcessedMedium:
+    def _video_file(self, data: bytes, settings: MediaSettings, stop: threading.Event | None) -> ProcessedMedium:
         assert settings.sampling
-        file = VideoFile(data, self._args.max_image_pixels, self._args.max_video_seconds)
+        file = VideoFile(data, self._args.max_image_pixels, self._args.max_video_seconds, stop)
         count, fps = sampling_plan(file.seconds, settings.sampling.fps, settings.sampling.max_frames)
         medium = self._video(Video(file.frames(count, fps), count, fps, file.seconds), settings)
         return replace(medium, warning=file.warning)
 
-    def _frame_list(self, files: Sequence[bytes], settings: MediaSettings) -> ProcessedMedium:
+    def _frame_list(
+        self, files: Sequence[bytes], settings: MediaSettings, stop: threading.Event | None
+    ) -> ProcessedMedium:
         assert settings.sampling
         count, seconds = min(len(files), settings.sampling.max_frames), len(files) / settings.sampling.fps
 
         def frames() -> Iterator[Image.Image]:
             for index in (step * len(files) // count for step in range(count)):
+                check_wanted(stop)
                 try:
                     yield decode_image(files[index], self._args.max_image_pixels)
                 except RequestError as error:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from sgl_mm.errors import RequestError, check_token_ids, context_length_error
@@ -70,6 +71,7 @@ class PromptBuilder:
         template = next((self._templates[key] for key in keys if key in self._templates), None)
         if template is None:
             raise RequestError("The model has no chat template: use /v1/completions, or start with --chat-template.")
+        conversation, media = _page_by_page(conversation, media)
         rest, counts = iter(media), (sum(isinstance(p, Modality) for p in turn.content) for turn in conversation.turns)
         media = self._processor.arrange([list(islice(rest, count)) for count in counts])
         text = self._insert_markup(template.render(conversation), media)
@@ -111,3 +113,17 @@ class PromptBuilder:
         check_token_ids((token for token in ids if token not in self._fill_ids), self._capacity.vocab_size, "prompt")
         binder = Binder(salt, self._processor.adapter({medium.modality for medium in media}), lora)
         return (binder.across if self._processor.cross_attends else binder.in_line)(ids, fills, media)
+
+
+def _page_by_page(
+    conversation: Conversation, media: Sequence[ProcessedMedium]
+) -> tuple[Conversation, Sequence[ProcessedMedium]]:
+    """As if each document had been sent as an image for each of its pages."""
+    if not any(medium.pages for medium in media):
+        return conversation, media
+    counts = (len(medium.pages) or 1 for medium in media)
+    turns = [
+        replace(turn, content=[p for p in turn.content for _ in range(next(counts) if isinstance(p, Modality) else 1)])
+        for turn in conversation.turns
+    ]
+    return replace(conversation, turns=turns), [page for medium in media for page in medium.pages or [medium]]

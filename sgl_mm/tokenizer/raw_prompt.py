@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import islice
 
 from sgl_mm.errors import RequestError
 from sgl_mm.multimodal.items import Modality
@@ -32,36 +33,40 @@ class RawPlacer:
             patterns.append(f"(?P<{kind.value}>{own})")
         pattern = re.compile("|".join(patterns) or "(?!)")
         kinds = [Modality(match.lastgroup) for match in pattern.finditer(text)]
-        ordered = self._in_order(kinds, media)
-        markups = (
-            medium.markup.join(processor.brackets) if kind in generic else medium.markup
-            for kind, medium in zip(kinds, ordered, strict=True)
+        ordered, markups = self._in_order(kinds, media)
+        bracketed = (
+            markup.join(processor.brackets) if kind in generic else markup
+            for kind, markup in zip(kinds, markups, strict=True)
         )
-        return pattern.sub(lambda _: next(markups), text), ordered
+        return pattern.sub(lambda _: next(bracketed), text), ordered
 
     def in_ids(self, ids: list[int], media: RawMedia) -> tuple[list[int], list[ProcessedMedium]]:
         """The ids hold a placeholder for each medium, or all of its tokens. The result has one for each span."""
         kinds, count = [self._kinds[token] for token in ids if token in self._kinds], sum(map(len, media.values()))
         if count and len(kinds) != count and (collapsed := self._collapsed(ids, media)):
             return collapsed
-        ordered, result = self._in_order(kinds, media), []
-        markups = (self._vocabulary.encode(medium.markup) for medium in ordered)
+        (ordered, texts), result = self._in_order(kinds, media), []
+        markups = map(self._vocabulary.encode, texts)
         for token in ids:
             result += next(markups) if token in self._kinds else [token]
         return result, ordered
 
-    def _in_order(self, kinds: Sequence[Modality], media: RawMedia) -> list[ProcessedMedium]:
+    def _in_order(self, kinds: Sequence[Modality], media: RawMedia) -> tuple[list[ProcessedMedium], list[str]]:
+        """The media, and each placeholder's markup. A document takes one placeholder for all its pages."""
         counts = Counter(kinds)
         for kind in Modality:
             if counts[kind] != len(media.get(kind, ())):
                 raise count_mismatch(counts[kind], len(media.get(kind, ())), kind)
         rest = {kind: iter(own) for kind, own in media.items()}
-        return self._processor.arrange([[next(rest[kind])] for kind in kinds])
+        groups = [_pages(next(rest[kind])) for kind in kinds]
+        ordered, between = self._processor.arrange(groups), "".join(reversed(self._processor.brackets))
+        markups = (medium.markup for medium in ordered)
+        return ordered, [between.join(islice(markups, len(group))) for group in groups]
 
     def _collapsed(self, ids: list[int], media: RawMedia) -> tuple[list[int], list[ProcessedMedium]] | None:
         """None unless the runs of fill tokens are the media's spans. Kinds that share a token come in their order."""
         token_to_id, fills = self._vocabulary.tokenizer.token_to_id, self._processor.fill_tokens
-        waiting = [medium for own in media.values() for medium in own]
+        waiting = [page for own in media.values() for medium in own for page in _pages(medium)]
         result, ordered, spans, at = [], [], list[int](), 0
         while at < len(ids):
             token, length = ids[at], 1
@@ -78,6 +83,10 @@ class RawPlacer:
             result.append(token)
             at += length
         return None if waiting or spans else (result, ordered)
+
+
+def _pages(medium: ProcessedMedium) -> Sequence[ProcessedMedium]:
+    return medium.pages or [medium]
 
 
 def _span_lengths(medium: ProcessedMedium) -> list[int]:

@@ -1,0 +1,71 @@
+"""Runs a file's preprocessing once for all the requests that ask for it, and stops it when the last has left."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from sgl_mm.media.stopping import check_wanted
+from sgl_mm.multimodal.processor import ProcessedMedium
+from sgl_mm.pinned_lru import PinnedLRU
+
+Work = Callable[[threading.Event], ProcessedMedium]  # may give up once the event is set
+_LEAST_BYTES = 512  # of bookkeeping, so that entries with no features can't add up unseen
+
+
+@dataclass
+class _Job:
+    result: asyncio.Future[ProcessedMedium]
+    stop: threading.Event
+    askers: int = 0
+
+
+class SharedWork:
+    def __init__(self, cache: PinnedLRU[ProcessedMedium], workers: int) -> None:
+        self._cache, self._workers = cache, ThreadPoolExecutor(workers, "preprocess")
+        self._jobs: dict[bytes, _Job] = {}
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._cache or key in self._jobs
+
+    async def pin(self, key: bytes, work: Work) -> ProcessedMedium:
+        medium = await self.get(key, work)
+        if key in self._cache:
+            return self._cache.pin(key)
+        self._cache.add_pinned(key, medium, medium.nbytes)  # there was no room to keep it unpinned
+        return medium
+
+    async def get(self, key: bytes, work: Work) -> ProcessedMedium:
+        if key in self._cache:
+            return self._cache.get(key)
+        job = self._jobs.get(key) or self._start(key, work)
+        job.askers += 1
+        try:
+            return await asyncio.shield(job.result)
+        finally:
+            job.askers -= 1
+            if not job.askers:
+                job.stop.set()
+                self._forget(key, job)
+
+    def _start(self, key: bytes, work: Work) -> _Job:
+        def run() -> ProcessedMedium:
+            check_wanted(stop)
+            return work(stop)
+
+        stop = threading.Event()
+        job = self._jobs[key] = _Job(asyncio.wrap_future(self._workers.submit(run)), stop)
+        job.result.add_done_callback(partial(self._keep, key, job))
+        return job
+
+    def _keep(self, key: bytes, job: _Job, done: asyncio.Future[ProcessedMedium]) -> None:
+        """In one move, so that no request finds the file in neither place. Its askers may all have left."""
+        self._forget(key, job)
+        if not done.exception():
+            self._cache.add(key, done.result(), max(done.result().nbytes, _LEAST_BYTES))
+
+    def _forget(self, key: bytes, job: _Job) -> None:
+        if self._jobs.get(key) is job:
+            del self._jobs[key]
