@@ -22,5 +22,5 @@ def check_token_ids(ids: Iterable[int], size: int, param: str) -> None:
 
 def context_length_error(limit: int, finding: str) -> RequestError:
     # LangChain and LiteLLM recognise this error by its code and by these words.
-    message = f"This model's maximum context length is {limit} tokens. However, {finding}."
+    message = f"This model's maximum context length is {limit} tokens (--context-length). However, {finding}."
     return RequestError(message, code="context_length_exceeded")

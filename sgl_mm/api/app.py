@@ -1,58 +1,70 @@
-"""The routes."""
+"""The routes, and the middleware around them."""
 
+import asyncio
 import time
+from functools import cache, partial
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 
-from sgl_mm.api import info
+from sgl_mm.api import info, openapi
+from sgl_mm.api.access import AllowOrigins, RequireKey
+from sgl_mm.api.bodies import SMALL_BYTES, BodyBudget, read_body, read_upload
 from sgl_mm.api.encoder import add_encoder_routes
-from sgl_mm.api.http import (
-    FramesResponse,
-    RequireKey,
-    as_request_error,
-    error_response,
-    json_response,
-    read_body,
-    read_upload,
-)
-from sgl_mm.api.playground import add_playground
+from sgl_mm.api.error_replies import ReportErrors, error_response
+from sgl_mm.api.json_limits import check_json_limits
+from sgl_mm.api.metrics import Metrics
+from sgl_mm.api.playground import PLAYGROUND_PATHS, add_playground
 from sgl_mm.api.realtime.route import add_realtime
+from sgl_mm.api.request_log import ID_HEADER, RequestLog
 from sgl_mm.api.routes import JSON_ROUTES, open_route
 from sgl_mm.api.schemas import TranscriptionRequest, parse
-from sgl_mm.api.transcriptions import transcription
+from sgl_mm.api.sending import FramesResponse, json_response
+from sgl_mm.api.transcriptions import WARNING_HEADER, transcription
 from sgl_mm.errors import RequestError
 from sgl_mm.tokenizer.manager import TokenizerManager
 
 
 def create_app(manager: TokenizerManager) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    if manager.args.api_key:
-        app.add_middleware(RequireKey, key=manager.args.api_key)
-    model_card = {
-        "id": manager.model_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "sgl_mm",
-        "root": manager.args.model_path,
-        "max_model_len": manager.capacity.context_length,
-    }
-
-    def add_json_route(path: str) -> None:
-        async def respond(request: Request) -> Response:
-            frames, stream = await open_route(manager, path, await read_body(request, manager.args.max_body_mb))
-            return FramesResponse(frames, manager.client, stream=stream)
-
-        app.post(path)(respond)
-
+    app, args, metrics = FastAPI(openapi_url=None), manager.args, Metrics(manager)
     for path in JSON_ROUTES:
-        add_json_route(path)
+        _add_json_route(app, manager, path)
+    _add_upload_routes(app, manager)
+    _add_info_routes(app, manager)
+    _add_operator_routes(app, manager, metrics)
     add_realtime(app, manager)
     add_encoder_routes(app, manager)
     add_playground(app)
 
+    # From the inside out, so that every refusal has CORS headers and an id, and a preflight needs no key.
+    app.exception_handler(HTTPException)(_report_routing_error)
+    app.add_middleware(ReportErrors)
+    app.add_middleware(BodyBudget, args)
+    if args.api_key:
+        app.add_middleware(RequireKey, args.api_key, {"/health", *PLAYGROUND_PATHS})
+    app.add_middleware(AllowOrigins, args.allowed_origins, [ID_HEADER, "retry-after", WARNING_HEADER])
+    app.add_middleware(RequestLog, app.routes, metrics.record_request)
+    return app
+
+
+def _add_json_route(app: FastAPI, manager: TokenizerManager, path: str) -> None:
+    args = manager.args
+
+    @app.post(path, name=JSON_ROUTES[path][1].__name__)
+    async def respond(request: Request) -> Response:
+        data = await read_body(request, args.max_body_mb)
+        check = partial(check_json_limits, data, args.max_json_depth, args.max_json_values)
+        if len(data) > SMALL_BYTES:
+            await asyncio.to_thread(check)
+        else:
+            check()  # quicker than the way to a thread
+        frames, stream = await open_route(manager, path, data)
+        return FramesResponse(frames, manager.client, stream=stream)
+
+
+def _add_upload_routes(app: FastAPI, manager: TokenizerManager) -> None:
     @app.post("/media")
     async def upload(request: Request) -> Response:
         data = await read_body(request, manager.args.max_media_mb, "--max-media-mb")
@@ -73,22 +85,20 @@ def create_app(manager: TokenizerManager) -> FastAPI:
         frames = transcription(manager, manager.transcriber, body, file, translate=translate)
         return FramesResponse(frames, manager.client, stream=body.stream)
 
+
+def _add_info_routes(app: FastAPI, manager: TokenizerManager) -> None:
+    created = int(time.time())
+    describe = cache(lambda: openapi.describe(app, needs_key=bool(manager.args.api_key)))
+
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model_card]})
+        cards = [info.model_card(manager, adapter, created) for adapter in (None, *manager.prompts.adapters)]
+        return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(model_card)  # any name reaches the one model
-
-    @app.get("/health")
-    async def health() -> Response:
-        manager.client.check_open()
-        return Response()
-
-    @app.get("/health_generate")
-    async def health_generate() -> Response:
-        return FramesResponse(info.one_token(manager), manager.client, stream=False)
+        lora = manager.prompts.adapter_named(name)
+        return json_response(info.model_card(manager, lora.name if lora else None, created))
 
     @app.get("/get_model_info")
     @app.get("/model_info")
@@ -100,20 +110,38 @@ def create_app(manager: TokenizerManager) -> FastAPI:
     async def server_info() -> Response:
         return json_response(info.server_info(manager))
 
+    @app.get("/openapi.json")
+    async def specification() -> Response:
+        return json_response(await asyncio.to_thread(describe))
+
+
+def _add_operator_routes(app: FastAPI, manager: TokenizerManager, metrics: Metrics) -> None:
+    @app.get("/health")
+    async def health() -> Response:
+        manager.client.check_open()
+        return Response()
+
+    @app.get("/health_generate")
+    async def health_generate() -> Response:
+        return FramesResponse(info.one_token(manager), manager.client, stream=False)
+
+    @app.get("/metrics")
+    async def prometheus_metrics(request: Request) -> Response:
+        return metrics.response(request.headers.get("accept", ""))
+
     @app.get("/get_load")
     async def load() -> Response:
         return json_response([{"dp_rank": 0, **manager.client.load()}])
 
-    @app.api_route("/flush_cache", methods=["GET", "POST"])
+    @app.get("/flush_cache")
+    @app.post("/flush_cache")
     async def flush_cache() -> Response:
         await manager.flush_caches()
         return PlainTextResponse("The caches are empty, but for what running requests use.\n")
 
-    async def report(request: Request, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            error = RequestError(f"{request.method} {request.url.path}: {error.detail}.", status=error.status_code)
-        return error_response(as_request_error(error))
 
-    for kind in (RequestError, HTTPException, Exception):
-        app.add_exception_handler(kind, report)
-    return app
+async def _report_routing_error(request: Request, error: HTTPException) -> Response:
+    message = f"{request.scope.get('method', 'GET')} {request.scope['path']}: {error.detail}."
+    response = error_response(RequestError(message, status=error.status_code))
+    response.headers.update(error.headers or {})
+    return response

@@ -13,7 +13,9 @@ def greeting(manager: TokenizerManager, port: int) -> str:
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     key = ' -H "Authorization: Bearer $API_KEY"' if manager.args.api_key else ""
     chat = f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key}"
-    paragraphs = [f"Serving on {url}. Try:"]
+    if manager.args.encoder_only:
+        return f"\nServing on {url}. This server only encodes: give that URL to another's --encoder-urls.\n"
+    paragraphs = [f"Serving on {url}. Open that in a browser for the playground, or try:"]
     if manager.processor.takes_prompts:
         paragraphs.append(f"{chat} -d {shlex.quote(_body('Name three rivers in Europe.'))}")
     if Modality.IMAGE in manager.processor.placeholders:

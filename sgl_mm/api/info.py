@@ -1,4 +1,4 @@
-"""What SGLang's clients and its router ask about a server."""
+"""What clients and SGLang's router ask about a server."""
 
 from contextlib import aclosing
 from dataclasses import asdict
@@ -12,6 +12,18 @@ from sgl_mm.sampling_params import SamplingParams
 from sgl_mm.server_args import MEGABYTE
 from sgl_mm.tokenizer.manager import TokenizerManager
 from sgl_mm.tokenizer.scheduler_client import Job
+
+
+def model_card(manager: TokenizerManager, adapter: str | None, created: int) -> Json:
+    return {
+        "id": adapter or manager.model_name,
+        "object": "model",
+        "created": created,
+        "owned_by": "sgl_mm",
+        "root": manager.args.adapter_paths().get(adapter or "", manager.args.model_path),
+        "parent": manager.model_name if adapter else None,
+        "max_model_len": manager.capacity.context_length,
+    }
 
 
 def model_info(manager: TokenizerManager) -> Json:
@@ -43,8 +55,8 @@ def server_info(manager: TokenizerManager) -> Json:
 
 
 async def one_token(manager: TokenizerManager) -> Frames:
-    """Shows that the model runs. One that only transcribes needs a recording for that, so it is not tried."""
-    if manager.processor.takes_prompts:
+    """Shows that the model runs. One that only transcribes or encodes needs media for that, so it is not tried."""
+    if manager.processor.takes_prompts and not manager.args.encoder_only:
         prompt = manager.prompts.from_raw(manager.vocabulary.encode(".")[:1], None)
         async with aclosing(manager.client.run([Job(prompt, SamplingParams(1))]).outputs()) as outputs:
             async for _ in outputs:

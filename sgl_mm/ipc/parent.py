@@ -14,5 +14,7 @@ def follow_parent(clean_up: Callable[[], None] = lambda: None) -> None:
         clean_up()
         os._exit(0)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; our parent decides when we stop
+    # Ctrl-C and a service manager's SIGTERM reach the whole group; our parent decides when we stop.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=wait, daemon=True).start()
