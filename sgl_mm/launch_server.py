@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def serve(args: ServerArgs) -> int:
     configure_logging()
     try:
+        args.check_scaling()
         if args.dp_size > 1 or args.ray_address:
             return resolve_name("sgl_mm.replicas.launch:serve_replicas")(args)
         if args.node_rank:

@@ -71,11 +71,20 @@ class PinnedLRU(Generic[Value]):
         if key in self._unpinned:
             self._unpinned.move_to_end(key)
 
+    def discard(self, key: bytes) -> None:
+        """Evict it now, unless it is pinned."""
+        if key in self._unpinned:
+            self._unpinned.move_to_end(key, last=False)
+            self._evict_oldest()
+
     def flush(self) -> None:
         self._evict_down_to(0)
 
     def _evict_down_to(self, nbytes: int) -> None:
         while self.nbytes > nbytes and self._unpinned:
-            key, _ = self._unpinned.popitem(last=False)
-            self.nbytes -= self._entries.pop(key).nbytes
-            self._on_evict(key)
+            self._evict_oldest()
+
+    def _evict_oldest(self) -> None:
+        key, _ = self._unpinned.popitem(last=False)
+        self.nbytes -= self._entries.pop(key).nbytes
+        self._on_evict(key)

@@ -169,6 +169,18 @@ class ServerArgs:
     max_realtime_seconds: int = _flag("realtime", 3600, "the longest connection", type=_integer(1))
     realtime_idle_timeout: int = _flag("realtime", 300, "seconds that a client may send nothing", type=_integer(1))
 
+    def check_scaling(self) -> None:
+        if self.num_ranks % self.nnodes or self.node_rank >= self.nnodes:
+            raise StartupError("--nnodes must divide --tp-size times --pp-size, and be more than --node-rank.")
+        if self.nnodes > 1 and not (self.dist_init_addr or "").rpartition(":")[2].isdecimal():
+            raise StartupError("--nnodes needs --dist-init-addr, as HOST:PORT of the first host.")
+        if self.nnodes > 1 and (self.dp_size > 1 or self.ray_address):
+            raise StartupError("A replica runs on one host, so --nnodes goes with neither --dp-size nor --ray-address.")
+        if self.encoder_only and (self.num_ranks > 1 or self.encoder_urls):
+            raise StartupError(
+                "--encoder-only goes with none of --tp-size, --pp-size and --encoder-urls: start several."
+            )
+
     @property
     def num_ranks(self) -> int:
         return self.tp_size * self.pp_size

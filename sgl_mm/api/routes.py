@@ -7,6 +7,7 @@ from typing import Any
 from sgl_mm.api.chat import chat_completion
 from sgl_mm.api.completions import completion
 from sgl_mm.api.embeddings import embeddings
+from sgl_mm.api.encode import EncodeRequest, encode
 from sgl_mm.api.native.generate import abort_request, generate_route
 from sgl_mm.api.native.schemas import AbortRequest, DetokenizeRequest, GenerateRequest, TokenizeRequest
 from sgl_mm.api.native.tokens import detokenize, tokenize
@@ -20,6 +21,7 @@ JSON_ROUTES: dict[str, tuple[type[Schema], Callable[[TokenizerManager, Any], Fra
     "/v1/completions": (CompletionRequest, completion),
     "/v1/responses": (ResponsesRequest, create_response),
     "/v1/embeddings": (EmbeddingRequest, embeddings),
+    "/v1/encode": (EncodeRequest, encode),
     "/generate": (GenerateRequest, generate_route),
     "/abort_request": (AbortRequest, abort_request),
     "/tokenize": (TokenizeRequest, tokenize),

@@ -32,6 +32,16 @@ def decode(frames: list[Any], kind: Any) -> Any:
     return msgspec.msgpack.decode(frames[0], type=kind, dec_hook=restore)
 
 
+def pack(message: object) -> bytes:
+    """The frames in one piece, for other transports."""
+    head, *arrays = encode(message)
+    return msgspec.msgpack.encode([head, *(array.reshape(-1).view(np.uint8).data for array in arrays)])
+
+
+def unpack(data: bytes | memoryview, kind: Any) -> Any:
+    return decode(msgspec.msgpack.decode(data, type=list[bytes]), kind)
+
+
 class Channel(Generic[Sent, Received]):
     """One end. Sending never blocks: admission bounds what can queue."""
 

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from sgl_mm.grammar.messages import Grammar
-from sgl_mm.multimodal.items import MultimodalInputs
+from sgl_mm.multimodal.items import MultimodalDataItem, MultimodalInputs
 from sgl_mm.runner.plan import Capacity
 from sgl_mm.sampling_params import SamplingParams, Token
 from sgl_mm.server_args import ServerArgs
@@ -39,12 +39,24 @@ class Generate(Message, frozen=True):
     grammar: Grammar | None = None
 
 
+class Encode(Message, frozen=True):
+    """Asks for an item's embedding alone. Its feature, too, is sent when asked for."""
+
+    request_id: int
+    item: MultimodalDataItem
+
+
+class CloseStream(Message, frozen=True):
+    stream: bytes
+
+
 class Abort(Message, frozen=True):
     request_id: int
 
 
 class Features(Message, frozen=True):
     by_digest: dict[bytes, np.ndarray]
+    are_encoded: bool = False  # by an encoder server
 
 
 class Flush(Message, frozen=True):
@@ -81,6 +93,7 @@ class Output(msgspec.Struct, frozen=True, omit_defaults=True):
     token: Token | None = None
     finish_reason: FinishReason | None = None
     failure: Failure | None = None
+    embedding: np.ndarray | None = None  # for `Encode`
 
 
 class Outputs(Message, frozen=True):
@@ -109,5 +122,5 @@ class SchedulerStats(Message, frozen=True):
     encoder_seconds: dict[str, float] = {}
 
 
-ToScheduler = Load | Generate | Abort | Features | Flush
+ToScheduler = Load | Generate | Encode | CloseStream | Abort | Features | Flush
 ToTokenizer = Ready | LoadFailed | FetchFeatures | Outputs | Flushed | SchedulerStats

@@ -1,5 +1,6 @@
 """Attention blocks for decoders and for encoders. All add their result to the residual stream."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from sgl_mm.backends.base import Backend, KVCache, Normed, PagedLayout
 from sgl_mm.layers.linear import Linear
+from sgl_mm.layers.parallel import Group
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 
@@ -40,13 +42,28 @@ class AttentionContext:
     cross: CrossContext | None = None
 
 
-class PagedAttention(nn.Module):
+class CachedAttention(nn.Module, ABC):
+    """A decoder's attention, over one layer of a pool."""
+
+    cache_index: int
+    is_cross = False  # the pool is the one for encoders' keys and values
+
+    @abstractmethod
+    def split(self, group: Group, heads: int, kv_heads: int, head_dim: int) -> None:
+        """Keep only this rank's heads."""
+
+
+class PagedAttention(CachedAttention):
     """Causal self-attention, between two projections that its owner defines."""
 
     def __init__(self, cache_index: int, qkv_proj: Linear, o_proj: Linear, scale: float) -> None:
         super().__init__()
         self.backend, self.cache_index, self.scale = qkv_proj.backend, cache_index, scale
         self.qkv_proj, self.o_proj = qkv_proj, o_proj
+
+    def split(self, group: Group, heads: int, kv_heads: int, head_dim: int) -> None:
+        self.qkv_proj.split_outputs(group, (heads, kv_heads, kv_heads), head_dim)
+        self.o_proj.split_inputs(group, head_dim)
 
     def forward(self, x: Tensor | Normed, residual: Tensor, context: AttentionContext) -> Tensor:
         cache, layout = context.caches[self.cache_index], context.layout
@@ -55,8 +72,10 @@ class PagedAttention(nn.Module):
         return self.o_proj(self.backend.paged_attention(q, cache, layout, self.scale), residual, context.adapters)
 
 
-class CrossAttention(nn.Module):
+class CrossAttention(CachedAttention):
     """From a decoder to an encoder's output, whose keys and values are stored once per request."""
+
+    is_cross = True
 
     def __init__(self, backend: Backend, cache_index: int, width: int, heads: int) -> None:
         super().__init__()
@@ -64,6 +83,11 @@ class CrossAttention(nn.Module):
         self.q_proj = Linear(backend, width, width, bias=True)
         self.kv_proj = Linear(backend, width, dict.fromkeys(_QKV[1:], width), bias=["v_proj"])
         self.out_proj = Linear(backend, width, width, bias=True)
+
+    def split(self, group: Group, heads: int, kv_heads: int, head_dim: int) -> None:
+        self.q_proj.split_outputs(group, [heads], head_dim)
+        self.kv_proj.split_outputs(group, (kv_heads, kv_heads), head_dim)
+        self.out_proj.split_inputs(group, head_dim)
 
     def store(self, encoded: Tensor, caches: list[KVCache], slots: Tensor) -> None:
         no_angles = encoded.new_empty(len(encoded), 0)

@@ -15,6 +15,10 @@ class WeightedLayer(nn.Module, ABC):
     def wanted(self, path: str) -> dict[str, Shape]:
         """The checkpoint tensors that this layer is made from, if it sits at `path`."""
 
+    def own_part(self, tensor: Tensor) -> Tensor:
+        """What this rank needs of such a tensor."""
+        return tensor
+
     @abstractmethod
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         """Take those tensors, in that order. They are mapped from a file, and take memory once they are read."""

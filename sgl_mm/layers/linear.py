@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from sgl_mm.backends.base import Activation, Backend, LinearSpec, LoraSpec, Normed
+from sgl_mm.backends.int4 import Int4Weight
 from sgl_mm.layers.base import Shape, WeightedLayer
+from sgl_mm.layers.parallel import Group
+from sgl_mm.multimodal.hashing import digest
 
 
 class LoraWeights(NamedTuple):
@@ -16,6 +19,10 @@ class LoraWeights(NamedTuple):
 
     parts: Sequence[tuple[Tensor, Tensor] | None]
     scale: float
+
+    def digest(self) -> bytes:
+        values = (matrix.float().numpy().tobytes() for pair in self.parts for matrix in pair or ())
+        return digest(self.scale, [pair is None for pair in self.parts], *values)
 
 
 class Linear(WeightedLayer):
@@ -46,6 +53,34 @@ class Linear(WeightedLayer):
         self.activation, self.gate, self.scale = activation, gate, scale
         self.packed: Any = None
         self.lora: Any = None
+        self.usual_adapter = -1  # for calls that name none
+        self._group = Group()
+        self._rows: Tensor | None = None
+        self._columns: slice | None = None
+
+    @property
+    def outputs(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def own_size(self) -> int:
+        """How many weights this rank holds."""
+        inputs = len(range(math.prod(self.input_shape))[self._columns or slice(None)])
+        return inputs * (self.outputs if self._rows is None else len(self._rows))
+
+    def split_outputs(self, group: Group, sections: Sequence[int], unit: int = 1) -> None:
+        """Compute only this rank's part of each section. Like the next two, this comes before `load`."""
+        self._rows = group.rows(sections, unit)
+
+    def split_inputs(self, group: Group, unit: int = 1) -> None:
+        """Take this rank's part of the inputs, and sum over the ranks."""
+        own = group.share(self.input_shape[0] // unit)
+        self._group, self._columns = group, slice(own.start * unit, own.stop * unit)
+
+    def split_and_gather(self, group: Group) -> None:
+        """Every rank gets all outputs. Copies of the last one fill them up to a multiple of the ranks."""
+        padded = self.outputs + -self.outputs % group.size
+        self._group, self._rows = group, group.rows([padded]).clamp(max=self.outputs - 1)
 
     def wanted(self, path: str) -> dict[str, Shape]:
         def place(part: str) -> str:
@@ -55,22 +90,32 @@ class Linear(WeightedLayer):
         return weights | {f"{place(part)}.bias": (self.parts[part],) for part in self.biased}
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
-        given = list(tensors.values())
+        """They may be on the host: only this rank's part goes to the device."""
+        given, device = list[Any](tensors.values()), self.backend.device
         weights, biases = given[: len(self.parts)], dict(zip(self.biased, given[len(self.parts) :], strict=True))
-        weight = (torch.cat(weights) if len(weights) > 1 else weights[0]).reshape(-1, math.prod(self.input_shape))
-        bias = torch.cat([biases.get(part, weight.new_zeros(size)) for part, size in self.parts.items()])
+        own = [self._own_part(weight, index).to(device) for index, weight in enumerate(weights)]
+        weight = own[0] if len(own) == 1 else (Int4Weight if isinstance(own[0], Int4Weight) else torch).cat(own)
+        bias = None
+        if biases and not (self._columns and self._group.rank):  # a sum takes it once
+            bias = torch.cat(
+                [
+                    biases[part].float().cpu() if part in biases else torch.zeros(size)
+                    for part, size in self.parts.items()
+                ]
+            )
+            bias = self._gate_first(self._own_rows(bias)).to(device)
         spec = LinearSpec(
             self._gate_first(weight),
-            self._gate_first(bias) if biases else None,
+            bias,
             self.activation,
             self.gate is not None,
             self.scale,
         )
         self.packed = self.backend.pack_linear(spec)
 
-    def load_adapters(self, adapters: Sequence[LoraWeights]) -> None:
+    def load_adapters(self, adapters: Sequence[LoraWeights | None]) -> None:
         """Their places in the list are the ids that `forward` takes."""
-        specs = [self._fuse(adapter) for adapter in adapters]
+        specs = [self._fuse(adapter) if adapter else None for adapter in adapters]
         self.lora = self.backend.pack_lora(specs) if any(specs) else None
 
     def forward(
@@ -78,19 +123,36 @@ class Linear(WeightedLayer):
     ) -> Tensor:
         """`adapters` has an adapter's id for each row, or -1."""
         update = None
+        if self.lora is not None and adapters is None and self.usual_adapter >= 0:
+            adapters = torch.full(x.shape[:1], self.usual_adapter, dtype=torch.int32, device=self.backend.device)
         if self.lora is not None and adapters is not None:
             x = self.backend.computed(x)
             update = self.backend.lora(x, self.lora, adapters)
-        return self.backend.linear(x, self.packed, residual, update, wide=wide)
+        if self._group.size == 1:
+            return self.backend.linear(x, self.packed, residual, update, wide=wide)
+        own = self.backend.linear(x, self.packed, None if self._group.rank else residual, update, wide=True)
+        self.backend.materialize()
+        return self._group.sum(own) if self._columns else self._group.side_by_side(own)[:, : self.outputs].contiguous()
 
-    def _fuse(self, adapter: LoraWeights) -> LoraSpec | None:
+    def _own_part(self, weight: Any, index: int) -> Any:
+        """Of the weight of one of `parts`."""
+        if self._rows is not None:
+            rows = self._rows - sum(list(self.parts.values())[:index])
+            return weight[rows[(rows >= 0) & (rows < weight.shape[0])]]
+        if isinstance(weight, Int4Weight):
+            return weight.columns(self._columns) if self._columns else weight
+        return weight[:, self._columns].contiguous() if self._columns else weight.flatten(1)
+
+    def _own_rows(self, x: Tensor) -> Tensor:
+        return x if self._rows is None else x[self._rows]
+
+    def _fuse(self, adapter: LoraWeights) -> LoraSpec:
         """One pair for all parts: their down matrices stacked, and their up matrices along a diagonal."""
         downs = [pair[0] for pair in adapter.parts if pair]
-        if not downs:
-            return None
         sizes = zip(adapter.parts, self.parts.values(), strict=True)
         up = torch.block_diag(*(pair[1] if pair else downs[0].new_zeros(size, 0) for pair, size in sizes))
-        return LoraSpec(torch.cat(downs), self._gate_first(up), adapter.scale)
+        down, up = torch.cat(downs)[:, self._columns or slice(None)].contiguous(), self._gate_first(self._own_rows(up))
+        return LoraSpec(down.to(self.backend.device), up.to(self.backend.device), adapter.scale)
 
-    def _gate_first(self, rows: Tensor) -> Tensor:
-        return rows.roll(len(rows) // 2, 0) if self.gate == 1 else rows
+    def _gate_first(self, rows: Any) -> Any:
+        return rows[torch.arange(count := rows.shape[0]).roll(count // 2)] if self.gate == 1 else rows

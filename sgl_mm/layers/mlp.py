@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from sgl_mm.backends.base import Activation, Backend, Normed
 from sgl_mm.layers.linear import Linear
+from sgl_mm.layers.parallel import Group
 
 
 class MLP(nn.Module):
@@ -53,6 +54,10 @@ class GatedMLP(nn.Module):
         sizes = {"gate_up_proj": 2 * hidden} if fused else {"gate_proj": hidden, "up_proj": hidden}
         self.gate_up_proj = Linear(backend, width, sizes, bias=bias, activation=activation, gate=0)
         self.down_proj = Linear(backend, hidden, width, bias=bias, scale=scale)
+
+    def split(self, group: Group) -> None:
+        self.gate_up_proj.split_outputs(group, self.down_proj.input_shape * 2)
+        self.down_proj.split_inputs(group)
 
     def forward(self, x: Tensor | Normed, residual: Tensor, adapters: Tensor | None = None) -> Tensor:
         return self.down_proj(self.gate_up_proj(x, None, adapters), residual, adapters)

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from torch import Tensor, nn
 from sgl_mm.backends.base import Backend, KVCache
 from sgl_mm.backends.transfer import upload
 from sgl_mm.checkpoint import Checkpoint
-from sgl_mm.layers.attention import AttentionContext
+from sgl_mm.layers.attention import AttentionContext, CachedAttention
 from sgl_mm.layers.embedding import Embedding
 from sgl_mm.layers.linear import Linear
+from sgl_mm.layers.mlp import GatedMLP
 from sgl_mm.layers.norm import RMSNorm
+from sgl_mm.layers.parallel import Group
 from sgl_mm.layers.rotary import Positions
 from sgl_mm.multimodal.items import MultimodalDataItem
 
@@ -42,7 +45,8 @@ class BuiltInAdapter:
 
 
 class Decoder(nn.Module, ABC):
-    shape: DecoderShape
+    shape: DecoderShape  # of what this rank holds
+    heads: int
     embed_tokens: Embedding
     layers: nn.ModuleList
     norm: RMSNorm
@@ -51,6 +55,21 @@ class Decoder(nn.Module, ABC):
     @abstractmethod
     def position(self, embeddings: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:
         """The input to the first layer, and each row's rotary cosines and sines."""
+
+    def divide(self, group: Group, layers: range) -> None:
+        """Keep only these layers, and of each only this rank's part. It comes before the weights."""
+        self.layers, shape = nn.ModuleList(self.layers[index] for index in layers), self.shape
+        pools = {False: count(), True: count()}
+        for module in self.layers.modules():
+            if isinstance(module, CachedAttention):
+                module.cache_index = next(pools[module.is_cross])
+                module.split(group, self.heads, shape.kv_heads, shape.head_dim)
+            elif isinstance(module, GatedMLP):
+                module.split(group)
+        self.embed_tokens.split(group)
+        self.lm_head.split_and_gather(group)
+        kv_heads = len(group.share(shape.kv_heads))
+        self.shape = replace(shape, layers=next(pools[False]), cross_layers=next(pools[True]), kv_heads=kv_heads)
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         """Layers call backend ops only, so that a step can be recorded and replayed."""
@@ -67,7 +86,10 @@ class Decoder(nn.Module, ABC):
         raise NotImplementedError(f"{type(self).__name__} has no cross-attention")
 
     def attention_maps(self, queries: list[Tensor], caches: list[KVCache], slots: Tensor) -> Tensor:
-        """From each layer's cross-attention queries, the scores of the heads that align with the input."""
+        """From each layer's cross-attention queries, the scores of the heads that align with the input.
+
+        Those that another rank holds are zeros.
+        """
         raise NotImplementedError(f"{type(self).__name__} has no cross-attention")
 
 

@@ -82,6 +82,13 @@ class Binder:
             items.append(self._item(modality, piece, [span], ids[place], anchor=place))
         return self._prompt(ids, MultimodalInputs(cross_items=tuple(items)))
 
+    def alone(self, medium: ProcessedMedium) -> list[MultimodalDataItem]:
+        """Its items with their features, outside any prompt."""
+        return [
+            self._item(medium.modality, piece, [Span(0, piece.num_tokens)], None).with_feature(piece.feature)
+            for piece in dict.fromkeys(medium.pieces)
+        ]
+
     def _item(
         self, modality: Modality, piece: Piece, spans: list[Span], context: object, anchor: int = 0
     ) -> MultimodalDataItem:

@@ -25,7 +25,7 @@ def general_mm_embed_routine(
 ) -> tuple[Tensor, dict[bytes, str]]:
     """Embed a step's tokens, with items' rows in place of their placeholders.
 
-    The missing items of all requests are encoded into `cache`, in one call per modality. Returns the
+    The missing items of all requests are encoded into `cache`, in one call per modality and adapter. Returns the
     embeddings, and the cause for each item that failed: such an item's rows are left as they were.
     """
     failures = encode_items(feature_functions, missing_items, cache, device)
@@ -52,9 +52,9 @@ def encode_items(
             assert item.feature is not None
             cache[item.digest] = upload(item.feature, device)
         else:
-            batches[item.modality].append(item)
+            batches[item.modality, item.lora, item.live].append(item)
     failures: dict[bytes, str] = {}
-    for modality, batch in batches.items():
+    for (modality, *_), batch in batches.items():
         failures |= _encode(feature_functions[modality], batch, cache)
     return failures
 
@@ -74,10 +74,14 @@ def _encode(
     return _encode(encode, items[: len(items) // 2], cache) | _encode(encode, items[len(items) // 2 :], cache)
 
 
-def _own_rows(encode: FeatureFunction, items: list[MultimodalDataItem]) -> dict[bytes, Tensor]:
-    outputs = list(zip(items, encode(items), strict=True))
-    for item, rows in outputs:
+def checked_rows(encode: FeatureFunction, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
+    outputs = encode(items)
+    for item, rows in zip(items, outputs, strict=True):
         if len(rows) != item.num_tokens:
             raise ValueError(f"the encoder gave {len(rows)} rows for {item.num_tokens} placeholders")
+    return outputs
+
+
+def _own_rows(encode: FeatureFunction, items: list[MultimodalDataItem]) -> dict[bytes, Tensor]:
     # A view would keep its whole batch in memory, past the cache's budget.
-    return {item.digest: rows.clone() for item, rows in outputs}
+    return {item.digest: rows.clone() for item, rows in zip(items, checked_rows(encode, items), strict=True)}

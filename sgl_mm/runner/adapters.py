@@ -1,50 +1,73 @@
-"""Loads LoRA adapters onto a decoder's linears, as strictly as the weights."""
+"""Reads LoRA adapters, as strictly as the weights."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from sgl_mm.checkpoint import Checkpoint
+from sgl_mm.checkpoint import Checkpoint, _download
 from sgl_mm.errors import StartupError
 from sgl_mm.layers.base import Shape
 from sgl_mm.layers.linear import Linear, LoraWeights
 from sgl_mm.models.base import BuiltInAdapter
 
+T = TypeVar("T")
 Linears = Mapping[Linear, Mapping[str, Shape]]  # each layer's tensors, by their names in the base checkpoint
 Reader = Callable[[str, Shape], Tensor]
-_WEIGHTS = "adapter_model.safetensors"
+
+_CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+# Each changes the arithmetic, or brings weights that are no low-rank pair on a linear layer.
+_UNSUPPORTED = """
+    alora_invocation_tokens arrow_config fan_in_fan_out layer_replication lora_bias modules_to_save target_parameters
+    trainable_token_indices use_bdlora use_dora use_qalora
+"""
+_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Versions of transformers differ in the wrappers that they put around a tower or a decoder.
+_WRAPPERS = ("model", "language_model", "text_model")
 
 
 class AdapterConfig(msgspec.Struct, frozen=True):
     r: int
     lora_alpha: float
     use_rslora: bool = False
-    peft_type: Literal["LORA"] = "LORA"
-    use_dora: Literal[False] = False
-    alpha_pattern: dict[str, Any] | None = None
+    rank_pattern: dict[str, int] | None = None
+    alpha_pattern: dict[str, float] | None = None
 
-    def __post_init__(self) -> None:
-        if self.alpha_pattern:
-            raise ValueError("alpha_pattern")
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        def own(patterns: Mapping[str, T] | None, usual: T) -> T:
+            found = (value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
+            return next(found, usual)
+
+        rank = own(self.rank_pattern, self.r)
+        return rank, own(self.alpha_pattern, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-def load_adapters(adapters: Sequence[Checkpoint | BuiltInAdapter], linears: Linears, read: Reader) -> None:
-    """`read` gives the model's own tensors."""
-    per_adapter = [
-        _read_peft(adapter, linears) if isinstance(adapter, Checkpoint) else _read_built_in(adapter, linears, read)
-        for adapter in adapters
-    ]
-    for linear in linears:
-        linear.load_adapters([weights[linear] for weights in per_adapter])
+def open_adapter(path: str) -> Checkpoint:
+    """From a folder or a hub name."""
+    if (folder := Path(path).expanduser()).is_dir():
+        return Checkpoint(folder.resolve())
+    if path.startswith(("/", ".", "~")):
+        raise StartupError(f"--lora-paths: there is no folder {path}.")
+    return Checkpoint(_download(path, [_CONFIG]), path)
 
 
 def built_in_tensors(adapter: BuiltInAdapter, linears: Linears) -> dict[str, Shape]:
     return dict(matrix for wanted in linears.values() for pair in _pairs(adapter, wanted) for matrix in pair)
+
+
+def read_built_in(adapter: BuiltInAdapter, linears: Linears, read: Reader) -> dict[Linear, LoraWeights]:
+    """`read` gives the model's own tensors."""
+    scale = adapter.alpha / adapter.rank
+    return {
+        linear: LoraWeights([(read(*down), read(*up)) for down, up in _pairs(adapter, wanted)], scale)
+        for linear, wanted in linears.items()
+    }
 
 
 def _pairs(adapter: BuiltInAdapter, wanted: Mapping[str, Shape]) -> Iterator[list[tuple[str, Shape]]]:
@@ -54,36 +77,52 @@ def _pairs(adapter: BuiltInAdapter, wanted: Mapping[str, Shape]) -> Iterator[lis
             yield [(down, (adapter.rank, shape[1])), (up, (shape[0], adapter.rank))]
 
 
-def _read_built_in(adapter: BuiltInAdapter, linears: Linears, read: Reader) -> dict[Linear, LoraWeights]:
-    scale = adapter.alpha / adapter.rank
-    return {
-        linear: LoraWeights([(read(*down), read(*up)) for down, up in _pairs(adapter, wanted)], scale)
-        for linear, wanted in linears.items()
-    }
-
-
-def _read_peft(adapter: Checkpoint, linears: Linears) -> dict[Linear, LoraWeights]:
-    config, path = adapter.config(AdapterConfig, "adapter_config.json"), adapter.folder / _WEIGHTS
+def read_peft(adapter: Checkpoint, linears: Linears, is_skipped: Callable[[str], bool]) -> dict[Linear, LoraWeights]:
+    """For the linears that it changes. `is_skipped` tells the parts of the model that never run."""
+    config, path = _read_config(adapter), adapter.folder / _WEIGHTS
     adapter.download([path])
     try:
-        tensors = load_file(path)
+        tensors = {name.removeprefix(_PREFIX): tensor for name, tensor in load_file(path).items()}
     except (OSError, SafetensorError) as error:
         raise StartupError(f"The adapter {path} can't be read: {error}") from error
+    modules = {_bare(module): module for module in (name.partition(".lora_")[0] for name in tensors)}
+    usual_scale = config.rank_and_scale("")[1] or 1
 
     def take_pair(name: str, shape: Shape) -> tuple[Tensor, Tensor] | None:
-        stem = f"base_model.model.{name.removesuffix('.weight')}"
-        down, up = (tensors.pop(f"{stem}.lora_{side}.weight", None) for side in "AB")
-        if down is None and up is None:
+        if (module := modules.get(_bare(name.removesuffix(".weight")))) is None:
             return None
-        if down is None or up is None or (down.shape, up.shape) != ((config.r, shape[1]), (shape[0], config.r)):
-            raise StartupError(f"The adapter {path} has no pair of rank {config.r} that fits {name}.")
-        return down, up
+        (rank, scale), (down, up) = (
+            config.rank_and_scale(module),
+            (tensors.pop(f"{module}.lora_{side}.weight", None) for side in "AB"),
+        )
+        if down is None or up is None or down.shape != (rank, *shape[1:]) or up.flatten(1).shape != (shape[0], rank):
+            raise StartupError(f"The adapter {path} has no pair of rank {rank} that fits {name}.")
+        if not (down.isfinite().all() and up.isfinite().all()):
+            raise StartupError(f"The adapter {path} has values for {name} that are not finite.")
+        return down.flatten(1), up.flatten(1) * (scale / usual_scale)
 
-    scale = config.lora_alpha / (math.sqrt(config.r) if config.use_rslora else config.r)
-    weights = {
-        linear: LoraWeights([take_pair(*entry) for entry in wanted.items() if entry[0].endswith(".weight")], scale)
+    pairs = {
+        linear: [take_pair(*entry) for entry in wanted.items() if entry[0].endswith(".weight")]
         for linear, wanted in linears.items()
     }
-    if tensors:
-        raise StartupError(f"The adapter {path} has {len(tensors)} tensors that are not used, such as {min(tensors)}.")
-    return weights
+    if left := [name for name in tensors if not is_skipped(name)]:
+        raise StartupError(f"The adapter {path} has {len(left)} tensors that are not used, such as {min(left)}.")
+    return {linear: LoraWeights(own, usual_scale) for linear, own in pairs.items() if any(own)}
+
+
+def _read_config(adapter: Checkpoint) -> AdapterConfig:
+    given: dict[str, Any] = adapter.json(_CONFIG)
+    refused = [name for name in _UNSUPPORTED.split() if given.get(name)]
+    refused += ["peft_type"] * (given.get("peft_type", "LORA") != "LORA") + ["bias"] * (
+        given.get("bias", "none") != "none"
+    )
+    refused += ["init_lora_weights"] * str(given.get("init_lora_weights")).startswith(_STARTS_THAT_CHANGE_THE_BASE)
+    if refused:
+        raise StartupError(
+            f"The adapter {adapter.folder} sets {refused[0]} to {given[refused[0]]}, which is not supported."
+        )
+    return adapter.config(AdapterConfig, _CONFIG)
+
+
+def _bare(module: str) -> str:
+    return ".".join(step for step in module.split(".") if step not in _WRAPPERS)

@@ -1,49 +1,92 @@
 """From the flags to a loaded runner."""
 
+import dataclasses
 import logging
 import os
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
+from msgspec.structs import replace
 
+from sgl_mm.backends.base import Backend
 from sgl_mm.backends.select import create_backend
 from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
 from sgl_mm.host import available_memory, cpu_quota
+from sgl_mm.models.base import Model
 from sgl_mm.runner.gpu_memory import measure_pool_bytes
 from sgl_mm.runner.gpu_runner import GpuRunner
-from sgl_mm.runner.kv_pool import choose_capacity
+from sgl_mm.runner.kv_pool import choose_capacity, encoder_capacity
 from sgl_mm.runner.loader import load_model
 from sgl_mm.runner.model_runner import ModelRunner
-from sgl_mm.runner.plan import Budgets
+from sgl_mm.runner.plan import Budgets, Capacity
+from sgl_mm.runner.ranks import Ranks
 from sgl_mm.server_args import ServerArgs
 
+T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
-def create_runner(checkpoint: Checkpoint, args: ServerArgs) -> ModelRunner:
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), cpu_quota()))
-    try:
-        runner = _load(checkpoint, args)
-    except torch.OutOfMemoryError as error:
-        raise StartupError(f"The model does not fit the GPU's memory: {str(error).partition(chr(10))[0]}") from error
-    backend = runner.backend
-    place = torch.cuda.get_device_name() if backend.device.type == "cuda" else f"{torch.get_num_threads()} threads"
-    dtype = str(backend.dtype).removeprefix("torch.")
-    logger.info(
-        "Running on %s: %s arithmetic, %s, room for %d tokens.", backend.name, dtype, place, runner.capacity.kv_slots
+def create_runner(checkpoint: Checkpoint, args: ServerArgs, ranks: Ranks | None = None) -> ModelRunner:
+    ranks = ranks or Ranks()
+    threads = torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else min(torch.get_num_threads(), cpu_quota())
+    torch.set_num_threads(max(threads // ranks.on_this_host, 1))
+    backend = _on_every_rank(ranks, lambda: create_backend(args))
+    model, loras, encoders_digest = _on_every_rank(ranks, lambda: load_model(checkpoint, backend, args, ranks))
+    if len(set(ranks.everyone.gather(encoders_digest, str))) > 1:
+        raise StartupError("The hosts have different checkpoints or adapters.")
+    on_gpu = backend.device.type == "cuda"
+    # Naming an attention backend runs the GPU's code on a CPU too, to check it.
+    is_queued, is_whole = on_gpu or args.attention_backend != "auto", ranks.stages == 1 and not args.encoder_only
+    budgets = Budgets.of(args, on_gpu=on_gpu, overlaps=is_queued and is_whole and not args.disable_overlap_schedule)
+    capacity = replace(
+        _capacity(checkpoint, model, backend, args, budgets, ranks), loras=loras, encoders_digest=encoders_digest
     )
+    graph_rows = args.max_running_requests * (is_whole and not args.disable_cuda_graph)
+    runner = _on_every_rank(
+        ranks,
+        lambda: (
+            GpuRunner(model, backend, capacity, graph_rows, ranks)
+            if is_queued
+            else ModelRunner(model, backend, capacity, ranks)
+        ),
+    )
+    place = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
+    place += f" in each of {ranks.everyone.size} ranks" * (ranks.everyone.size > 1)
+    dtype = str(backend.dtype).removeprefix("torch.")
+    if not ranks.everyone.rank % ranks.on_this_host:
+        logger.info(
+            "Running on %s: %s arithmetic, %s, room for %d tokens.", backend.name, dtype, place, capacity.kv_slots
+        )
     return runner
 
 
-def _load(checkpoint: Checkpoint, args: ServerArgs) -> ModelRunner:
-    backend = create_backend(args)
-    model, on_gpu = load_model(checkpoint, backend, dummy=args.load_format == "dummy"), backend.device.type == "cuda"
-    # Naming an attention backend runs the GPU's code on a CPU too, to check it.
-    is_queued = on_gpu or args.attention_backend != "auto"
-    budgets = Budgets.of(args, on_gpu=on_gpu, overlaps=is_queued and not args.disable_overlap_schedule)
-    memory = measure_pool_bytes(checkpoint, model, backend, args, budgets) if on_gpu else available_memory()
-    capacity = choose_capacity(model.decoder.shape, backend.storage_dtype, args, budgets, memory, fill=on_gpu)
-    if not is_queued:
-        return ModelRunner(model, backend, capacity)
-    return GpuRunner(model, backend, capacity, 0 if args.disable_cuda_graph else args.max_running_requests)
+def _capacity(
+    checkpoint: Checkpoint, model: Model, backend: Backend, args: ServerArgs, budgets: Budgets, ranks: Ranks
+) -> Capacity:
+    """A slot is the same on every rank, so the fullest decides."""
+    shape, on_gpu = model.decoder.shape, backend.device.type == "cuda"
+    if args.encoder_only:
+        return encoder_capacity(shape, args, budgets)
+    memory = available_memory() // ranks.on_this_host
+    if on_gpu:
+        memory = _on_every_rank(ranks, lambda: measure_pool_bytes(checkpoint, model, backend, args, budgets, ranks))
+    own = memory, shape.layers, shape.cross_layers
+    memories, layers, cross_layers = zip(*ranks.everyone.gather(own, tuple[int, int, int]), strict=True)
+    shape = dataclasses.replace(shape, layers=max(layers), cross_layers=max(cross_layers))
+    return choose_capacity(shape, backend.storage_dtype, args, budgets, min(memories), fill=on_gpu)
+
+
+def _on_every_rank(ranks: Ranks, work: Callable[[], T]) -> T:
+    """If it fails on any, all raise that error."""
+    cause = None
+    try:
+        result = work()
+    except StartupError as error:
+        cause = str(error)
+    except torch.OutOfMemoryError as error:
+        cause = f"The model does not fit the GPU's memory: {str(error).splitlines()[0]}"
+    if causes := [*filter(None, ranks.everyone.gather(cause, str | None))]:
+        raise StartupError(causes[0])
+    return result

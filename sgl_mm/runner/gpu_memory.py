@@ -13,6 +13,7 @@ from sgl_mm.models.base import Model
 from sgl_mm.runner import worst_case
 from sgl_mm.runner.gpu_runner import RESIDENT_EMBEDDING_BYTES, GpuRunner
 from sgl_mm.runner.plan import Budgets, Capacity
+from sgl_mm.runner.ranks import Ranks
 from sgl_mm.runner.sampler import NOT_FINITE
 from sgl_mm.server_args import MEGABYTE, ServerArgs
 
@@ -22,12 +23,17 @@ _MOST_PROFILED_TOKENS = 32768  # where steps have no limit
 
 
 def measure_pool_bytes(
-    checkpoint: Checkpoint, model: Model, backend: Backend, args: ServerArgs, budgets: Budgets
+    checkpoint: Checkpoint,
+    model: Model,
+    backend: Backend,
+    args: ServerArgs,
+    budgets: Budgets,
+    ranks: Ranks | None = None,
 ) -> int:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     weights = torch.cuda.memory_reserved()
-    run_largest_steps(checkpoint, model, backend, args, budgets)
+    run_largest_steps(checkpoint, model, backend, args, budgets, ranks)
     gc.collect()
     torch.cuda.empty_cache()
     steps, (free, total) = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved(), torch.cuda.mem_get_info()
@@ -47,16 +53,22 @@ def measure_pool_bytes(
 
 
 def run_largest_steps(
-    checkpoint: Checkpoint, model: Model, backend: Backend, args: ServerArgs, budgets: Budgets
+    checkpoint: Checkpoint,
+    model: Model,
+    backend: Backend,
+    args: ServerArgs,
+    budgets: Budgets,
+    ranks: Ranks | None = None,
 ) -> None:
     """This also compiles the kernels that prompts need."""
     shape, tokens = model.decoder.shape, min(budgets.step_tokens, _MOST_PROFILED_TOKENS)
     context = min(shape.max_positions, tokens)
     tokens = min(tokens, context * args.max_running_requests)
     capacity = Capacity(tokens, context, shape.vocab_size, shape.width, budgets, shape.cross_length)
-    runner = GpuRunner(model, backend, capacity, graph_rows=0)
+    runner = GpuRunner(model, backend, capacity, 0, ranks)
     decoding = worst_case.decoder_step(capacity, args.max_running_requests)
     for plan in (*worst_case.encoder_steps(checkpoint, args, budgets.encoder_tokens), decoding):
+        plan = ranks.part_of(plan, ranks.everyone.rank) if ranks else plan
         runner.submit(msgspec.structs.replace(plan, evict=list(runner.embedding_cache)))
         result = runner.collect()
         # The keys that the decoder cross-attends to were never written, so its numbers mean nothing.

@@ -16,14 +16,17 @@ from sgl_mm.runner.forward_batch import ForwardBatch
 from sgl_mm.runner.graphs import DecodeGraphs
 from sgl_mm.runner.model_runner import ModelRunner
 from sgl_mm.runner.plan import PENDING, Capacity, Chunk, Outcome
+from sgl_mm.runner.ranks import Ranks
 
 RESIDENT_EMBEDDING_BYTES = 512 << 20
 
 
 class GpuRunner(ModelRunner):
-    def __init__(self, model: Model, backend: Backend, capacity: Capacity, graph_rows: int) -> None:
+    def __init__(
+        self, model: Model, backend: Backend, capacity: Capacity, graph_rows: int, ranks: Ranks | None = None
+    ) -> None:
         """Steps of up to `graph_rows` streams run as graphs."""
-        super().__init__(model, backend, capacity)
+        super().__init__(model, backend, capacity, ranks)
         self.embedding_cache = SpillingCache(backend.device, RESIDENT_EMBEDDING_BYTES)
         self._batch_sampler = BatchSampler(backend, capacity.kv_slots, self._sampler)
         self.graphs: DecodeGraphs | None = None

@@ -12,6 +12,12 @@ MOST_SLOTS = 1 << 22  # a small model could have far more than any traffic uses
 DEFAULT_CROSS_REQUESTS = 16
 
 
+def encoder_capacity(shape: DecoderShape, args: ServerArgs, budgets: Budgets) -> Capacity:
+    """There are no pools, and the two lengths only bound a request's media."""
+    cross_slots = args.max_cross_tokens or DEFAULT_CROSS_REQUESTS * shape.cross_length
+    return Capacity(0, args.context_length or shape.max_positions, shape.vocab_size, shape.width, budgets, cross_slots)
+
+
 def choose_capacity(
     shape: DecoderShape, dtype: torch.dtype, args: ServerArgs, budgets: Budgets, memory: int, *, fill: bool
 ) -> Capacity:

@@ -1,44 +1,87 @@
-"""Loads weights strictly: a missing, left-over or misshapen tensor stops the start."""
+"""Builds a model, cuts it down to what this process runs, and loads that."""
 
-from collections.abc import Callable
+from collections.abc import Container, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from sgl_mm.backends.base import Backend
+from sgl_mm.backends.transfer import HOST
 from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
+from sgl_mm.host import available_memory
 from sgl_mm.layers.base import Shape, WeightedLayer
 from sgl_mm.layers.linear import Linear
-from sgl_mm.models.base import BuiltInAdapter, Model
+from sgl_mm.models.base import BuiltInAdapter, Decoder, Model
 from sgl_mm.models.registry import family_of
-from sgl_mm.runner.adapters import built_in_tensors, load_adapters
+from sgl_mm.multimodal.binding import Lora
+from sgl_mm.multimodal.hashing import digest
+from sgl_mm.runner.adapters import Linears, built_in_tensors, open_adapter, read_built_in, read_peft
+from sgl_mm.runner.ranks import Ranks
+from sgl_mm.runner.weight_files import WeightFiles
+from sgl_mm.server_args import MEGABYTE, ServerArgs
 
-_FLOAT_TYPES = ("BF16", "F16", "F32")
-
-
-class _Stored(NamedTuple):
-    file: Path
-    name: str
-    shape: Shape
-    dtype: str
+Layers = dict[WeightedLayer, dict[str, Shape]]  # each one's tensors, by their names in the checkpoint
 
 
-def load_model(checkpoint: Checkpoint, backend: Backend, *, dummy: bool = False) -> Model:
+class Loaded(NamedTuple):
+    model: Model
+    loras: list[Lora]
+    encoders_digest: str
+
+
+def load_model(
+    checkpoint: Checkpoint, backend: Backend, args: ServerArgs | None = None, ranks: Ranks | None = None
+) -> Loaded:
+    args, ranks = args or ServerArgs(), ranks or Ranks()
     model: Model = family_of(checkpoint).model_class()(checkpoint, backend)
-    layers = wanted_tensors(model)
-    read = partial(_random_tensor, backend.device) if dummy else _checked_reader(checkpoint, model, backend.device)
-    for layer, wanted in tqdm(layers.items(), "Loading weights", unit="layer", mininterval=0.5):
-        layer.load({name: read(name, shape) for name, shape in wanted.items()})
-    if not dummy:
-        load_adapters(list(model.adapters.values()), _adaptable(model), read)
-    return model
+    _check_sizes(model.decoder, args)
+    layers, in_decoder = wanted_tensors(model), set(model.decoder.modules())
+    linears = {layer: wanted for layer, wanted in layers.items() if isinstance(layer, Linear)}
+    files = None if args.load_format == "dummy" else _checked_files(checkpoint, model, linears)
+    read = files.read if files else partial(_random_tensor, backend.device)
+
+    own_linears, skipped = _in_decoder_layers(model), partial(is_skipped, model)
+    adapters = [
+        read_peft(adapter, own_linears, skipped)
+        if isinstance(adapter, Checkpoint)
+        else read_built_in(adapter, own_linears, read)
+        for adapter in (model.adapters.values() if files else ())
+    ] or [{} for _ in model.adapters]
+    loras, encoder_loras = [], []
+    for name, path in args.adapter_paths().items():
+        source = model.adapters[Lora(name).key] = open_adapter(path)
+        adapters.append(
+            read_peft(source, {k: v for k, v in linears.items() if k is not model.decoder.lm_head}, skipped)
+        )
+        on_encoders = [weights.digest() for linear, weights in adapters[-1].items() if linear not in in_decoder]
+        loras.append(Lora(name, bool(on_encoders)))
+        encoder_loras += [(name, on_encoders)] * bool(on_encoders)
+
+    kept = _divide(model, args, ranks)
+    own = {layer: wanted for layer, wanted in layers.items() if layer in kept}
+    if backend.device == HOST:
+        _check_memory(own, files.int4 if files else (), args, ranks)
+    is_quiet = ranks.everyone.rank > 0
+    for layer, wanted in tqdm(own.items(), "Loading weights", unit="layer", mininterval=0.5, disable=is_quiet):
+        tensors = {name: read(name, shape) for name, shape in wanted.items()}
+        if isinstance(layer, Linear):
+            layer.load(tensors)
+            layer.load_adapters([adapter.get(layer) for adapter in adapters])
+        else:
+            layer.load({name: layer.own_part(tensor).to(backend.device) for name, tensor in tensors.items()})
+
+    if not (args.encoder_only or args.encoder_urls or args.nnodes > 1):
+        return Loaded(model, loras, "")
+    weights = files and files.digest(
+        name for layer, wanted in layers.items() if layer not in in_decoder for name in wanted
+    )
+    normalizing = checkpoint.json("preprocessor_config.json")
+    return Loaded(model, loras, digest(weights, normalizing, args.quantization, sorted(encoder_loras)).hex())
 
 
 def all_wanted(model: Model) -> dict[str, Shape]:
@@ -46,7 +89,7 @@ def all_wanted(model: Model) -> dict[str, Shape]:
     wanted = {name: shape for layer in wanted_tensors(model).values() for name, shape in layer.items()}
     for adapter in model.adapters.values():
         if isinstance(adapter, BuiltInAdapter):
-            wanted |= built_in_tensors(adapter, _adaptable(model))
+            wanted |= built_in_tensors(adapter, _in_decoder_layers(model))
     return wanted
 
 
@@ -54,14 +97,7 @@ def is_skipped(model: Model, name: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in model.skipped_weights)
 
 
-def _adaptable(model: Model) -> dict[Linear, dict[str, Shape]]:
-    in_layers, layers = set(model.decoder.layers.modules()), wanted_tensors(model)
-    return {layer: wanted for layer, wanted in layers.items() if isinstance(layer, Linear) and layer in in_layers}
-
-
-def wanted_tensors(model: Model) -> dict[WeightedLayer, dict[str, Shape]]:
-    """For each layer, its tensors' names in the checkpoint and their shapes."""
-
+def wanted_tensors(model: Model) -> Layers:
     def checkpoint_name(name: str) -> str:
         for ours, theirs in model.checkpoint_prefixes:
             if name.startswith(ours):
@@ -75,52 +111,60 @@ def wanted_tensors(model: Model) -> dict[WeightedLayer, dict[str, Shape]]:
     }
 
 
+def _in_decoder_layers(model: Model) -> Linears:
+    in_layers, layers = set(model.decoder.layers.modules()), wanted_tensors(model)
+    return {layer: wanted for layer, wanted in layers.items() if isinstance(layer, Linear) and layer in in_layers}
+
+
+def _checked_files(checkpoint: Checkpoint, model: Model, linears: Linears) -> WeightFiles:
+    matrices = [[name for name in wanted if name.endswith(".weight")] for wanted in linears.values()]
+    files = WeightFiles(model, (name for names in matrices for name in names))
+    files.check(all_wanted(model), partial(is_skipped, model), checkpoint.folder)
+    for names in matrices:
+        if len({name in files.int4 for name in names}) > 1:
+            raise StartupError(f"{', '.join(names)} run as one layer, so all or none of them must be quantized.")
+    return files
+
+
+def _check_sizes(decoder: Decoder, args: ServerArgs) -> None:
+    heads, kv_heads, depth = decoder.heads, decoder.shape.kv_heads, len(decoder.layers)
+    sizes = [size for size in range(1, heads + 1) if not (heads % size or (kv_heads % size and size % kv_heads))]
+    if args.tp_size not in sizes:
+        raise StartupError(
+            f"--tp-size {args.tp_size} does not divide the model's {heads} heads, with {kv_heads} for keys and values. "
+            f"These sizes do: {', '.join(map(str, sizes))}."
+        )
+    if args.pp_size > depth:
+        raise StartupError(f"--pp-size {args.pp_size} is more than the model's {depth} layers.")
+
+
+def _divide(model: Model, args: ServerArgs, ranks: Ranks) -> set[nn.Module]:
+    """Returns the modules that this process runs."""
+    decoder = model.decoder
+    if args.encoder_only:
+        decoder.divide(ranks.tensor, range(0))
+        return set(model.modules()) - set(decoder.modules())
+    if ranks.everyone.size > 1:
+        decoder.divide(ranks.tensor, ranks.own_layers(len(decoder.layers)))
+    elsewhere = [decoder.embed_tokens] * (ranks.stage > 0), [decoder.norm, decoder.lm_head] * (not ranks.is_last_stage)
+    return set(model.modules()).difference(*elsewhere)
+
+
+def _check_memory(
+    layers: Mapping[WeightedLayer, Mapping[str, Shape]], int4: Container[str], args: ServerArgs, ranks: Ranks
+) -> None:
+    """By the least that they can take. Otherwise the system would kill us, with no word of why."""
+    needed = ranks.on_this_host * sum(
+        layer.own_size * (0.5 if next(iter(wanted)) in int4 else 1 if args.quantization else 2)
+        for layer, wanted in layers.items()
+        if isinstance(layer, Linear)
+    )
+    if needed > (free := available_memory()):
+        raise StartupError(
+            f"The model's weights need {needed / MEGABYTE:.0f} MB, and only {max(free, 0) // MEGABYTE} MB of memory are free: "
+            "try a smaller model, a 4-bit checkpoint or --quantization int8."
+        )
+
+
 def _random_tensor(device: torch.device, name: str, shape: Shape) -> Tensor:
     return torch.empty(shape, dtype=torch.bfloat16, device=device).uniform_(-0.03, 0.03)
-
-
-def _checked_reader(checkpoint: Checkpoint, model: Model, device: torch.device) -> Callable[[str, Shape], Tensor]:
-    stored: dict[str, _Stored] = {}
-    for source, rename in model.weight_sources:
-        source.download(source.weight_files())
-        stored |= {rename(name): entry for name, entry in _read_headers(source.weight_files()).items()}
-    wanted = all_wanted(model)
-    found = {name: stored[name] for name in wanted if name in stored}
-    faults = {
-        "missing": [name for name in wanted if name not in stored],
-        "not used": [name for name in stored if name not in wanted and not is_skipped(model, name)],
-        "of the wrong shape": [
-            f"{name} {list(entry.shape)} instead of {list(wanted[name])}"
-            for name, entry in found.items()
-            if entry.shape != wanted[name]
-        ],
-        "not floating point": [
-            f"{name} {entry.dtype}" for name, entry in found.items() if entry.dtype not in _FLOAT_TYPES
-        ],
-    }
-    if report := "; ".join(f"{len(names)} {fault} ({_first_few(names)})" for fault, names in faults.items() if names):
-        raise StartupError(f"The tensors in {checkpoint.folder} don't fit its config: {report}.")
-
-    def read(name: str, shape: Shape) -> Tensor:
-        # Opened each time: a mapping that stayed would hold the whole file in memory beside the packed weights.
-        with safe_open(stored[name].file, "pt") as file:
-            return file.get_tensor(stored[name].name).to(device)
-
-    return read
-
-
-def _read_headers(paths: list[Path]) -> dict[str, _Stored]:
-    stored = {}
-    for path in paths:
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.offset_keys():
-                    view = file.get_slice(name)
-                    stored[name] = _Stored(path, name, tuple(view.get_shape()), view.get_dtype())
-        except (OSError, SafetensorError) as error:
-            raise StartupError(f"The weights in {path} can't be read: {error}") from error
-    return stored
-
-
-def _first_few(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")

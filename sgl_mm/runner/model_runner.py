@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Container, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,11 +15,14 @@ from sgl_mm.backends.base import Backend
 from sgl_mm.backends.transfer import Marker, download, upload
 from sgl_mm.layers.attention import AttentionContext, CrossContext
 from sgl_mm.models.base import Model
-from sgl_mm.multimodal.embed import FeatureFunction, encode_items, general_mm_embed_routine
+from sgl_mm.multimodal.embed import encode_items, general_mm_embed_routine
 from sgl_mm.multimodal.items import Modality, MultimodalDataItem
+from sgl_mm.runner.encoders import Encoders
 from sgl_mm.runner.forward_batch import ForwardBatch
 from sgl_mm.runner.plan import Capacity, Chunk, ChunkResult, Outcome, StepPlan, StepResult
+from sgl_mm.runner.ranks import Ranks
 from sgl_mm.runner.sampler import NOT_FINITE, Sampler
+from sgl_mm.runner.stopwatch import Stopwatch
 
 logger = logging.getLogger(__name__)
 # Steps with one token a request recur all the time. Up to this size, Python is a large share of their cost.
@@ -32,12 +35,14 @@ class _Step(NamedTuple):
     outcome: Outcome
     failures: dict[bytes, str]
     is_finite: dict[bytes, Tensor]  # each new embedding
+    exported: dict[bytes, Tensor]
+    timings: list[tuple[Modality, Stopwatch]]
     done: Marker
 
 
 class ModelRunner:
-    def __init__(self, model: Model, backend: Backend, capacity: Capacity) -> None:
-        shape = model.decoder.shape
+    def __init__(self, model: Model, backend: Backend, capacity: Capacity, ranks: Ranks | None = None) -> None:
+        shape, self._ranks = model.decoder.shape, ranks or Ranks()
         self.model, self.backend, self.capacity = model, backend, capacity
         self.embedding_cache: MutableMapping[bytes, Tensor] = {}
         # Each pool ends with a spare slot, for a padded batch's extra rows.
@@ -48,6 +53,7 @@ class ModelRunner:
             cache.keys[-1].zero_()
             cache.values[-1].zero_()
         self._adapter_ids = {name: index for index, name in enumerate([None, *model.adapters], -1)}
+        self.encoders = Encoders(model, self._adapter_ids, self._ranks.everyone)
         self._sampler = Sampler(backend.row_sampler, model.apply_rules)
         self._steps: deque[_Step] = deque()
 
@@ -55,11 +61,20 @@ class ModelRunner:
         """Start a step. On a CPU it is also finished by the time this returns."""
         for digest in plan.evict:
             del self.embedding_cache[digest]
+        for stream in plan.closed_streams:
+            self.encoders.streams.pop(stream, None)
         with torch.inference_mode():
             outcome, failures = self._run_apart_on_error(plan.chunks, plan.encode)
             encoded = [item.digest for item in plan.encode if item.digest not in failures]
             is_finite = {digest: download(self.embedding_cache[digest].isfinite().all()) for digest in encoded}
-        self._steps.append(_Step(outcome, failures, is_finite, Marker(self.backend.device)))
+            exported = {
+                digest: download(self.embedding_cache[digest].float())
+                for digest in plan.export
+                if digest not in failures
+            }
+        self._steps.append(
+            _Step(outcome, failures, is_finite, exported, self.encoders.take_timings(), Marker(self.backend.device))
+        )
 
     def collect(self) -> StepResult:
         """The result of the oldest step that was submitted."""
@@ -70,7 +85,10 @@ class ModelRunner:
                 logger.error("An encoder's output is not finite")
                 step.failures[digest] = "the encoder's output is not finite"
                 del self.embedding_cache[digest]
-        return StepResult(step.outcome(), step.failures)
+        exported = {digest: rows.numpy() for digest, rows in step.exported.items()}
+        return StepResult(
+            step.outcome(), step.failures, exported, [(kind, watch.seconds()) for kind, watch in step.timings]
+        )
 
     def _run_apart_on_error(
         self, chunks: Sequence[Chunk], items: Sequence[MultimodalDataItem]
@@ -79,9 +97,11 @@ class ModelRunner:
             try:
                 return self._run(chunks, items)
             except Exception:
+                if self._ranks.everyone.size > 1:  # the others may be waiting for us in a collective
+                    raise
                 logger.exception("A step failed, so its requests run again one by one")
         unencoded = [item for item in items if item.digest not in self.embedding_cache]
-        failures = encode_items(self._feature_functions(), unencoded, self.embedding_cache, self.backend.device)
+        failures = encode_items(self.encoders.functions, unencoded, self.embedding_cache, self.backend.device)
         outcomes = [self._run_alone(chunk) for chunk in chunks]
         return lambda: [outcome()[0] for outcome in outcomes], failures
 
@@ -94,35 +114,46 @@ class ModelRunner:
 
     def _run(self, chunks: Sequence[Chunk], items: Sequence[MultimodalDataItem]) -> tuple[Outcome, dict[bytes, str]]:
         decoder, batch = self.model.decoder, ForwardBatch.of(chunks, self._adapter_ids, self.backend.device)
+        ranks = self._ranks
         embeddings, failures = general_mm_embed_routine(
             batch.input_ids,
-            partial(self._embed_tokens, chunks),
-            self._feature_functions(),
+            self._no_embeddings if ranks.stage else partial(self._embed_tokens, chunks),
+            self.encoders.functions,
             items,
             batch.placements,
             self.embedding_cache,
             self.backend.device,
         )
-        self._project_cross_items(chunks, failures)
+        self._project_cross_items(chunks)
         queries: list[Tensor] | None = [] if any(chunk.attention_maps for chunk in chunks) else None
         cross = CrossContext(*batch.cross, self._cross_pool, queries) if batch.cross else None
         embeddings, cos_sin = decoder.position(embeddings, batch.positions)
         context = AttentionContext(cos_sin, batch.layout, batch.write_slots, self._kv_pool, batch.adapters, cross)
-        is_plain = queries is None and not any(chunk.pools for chunk in chunks)
+        if ranks.stage:
+            embeddings = ranks.from_previous_stage(embeddings)
+        is_plain = queries is None and ranks.stages == 1 and not any(chunk.pools for chunk in chunks)
         if is_plain and (logits := self._repeated_logits(embeddings, context, batch)) is not None:
             return self._sample(logits, chunks), failures
         states = decoder(embeddings, context)
+        if not ranks.is_last_stage:
+            ranks.to_next_stage(states)
+        maps = self._attention_maps(chunks, batch, queries) if queries else {}
+        if not ranks.is_last_stage:
+            return list, failures
         sampled = self._sample(decoder.logits(states, batch.logit_rows), chunks)
         pooled = {
             index: download(decoder.norm(states[end - 1 : end], wide=True)[0])
             for index, end in enumerate(batch.layout.query_bounds[1:].tolist())
             if chunks[index].pools
         }
-        maps = self._attention_maps(chunks, batch, queries) if queries else {}
         return lambda: _with_extras(sampled(), pooled, maps), failures
 
     def _embed_tokens(self, chunks: Sequence[Chunk], ids: Tensor) -> Tensor:
         return self.model.decoder.embed_tokens(ids)
+
+    def _no_embeddings(self, ids: Tensor) -> Tensor:
+        """A later stage gets its input from the one before it."""
+        return torch.zeros(len(ids), self.capacity.width, device=self.backend.device)
 
     def _repeated_logits(self, embeddings: Tensor, context: AttentionContext, batch: ForwardBatch) -> Tensor | None:
         """None for a step that is not worth recording."""
@@ -145,25 +176,19 @@ class ModelRunner:
             if (chunk := chunks[index]).attention_maps and chunk.targets:
                 own = [layer[rows[: len(chunk.targets)]] for layer in queries]
                 scores = self.model.decoder.attention_maps(own, self._cross_pool, self._cross_slots(chunk))
-                maps[index] = download(scores.half())
+                maps[index] = download(self._ranks.everyone.sum(scores).half())
         return maps
 
     def _cross_slots(self, chunk: Chunk) -> Tensor:
         return upload(np.frombuffer(chunk.cross_slots, np.int32), self.backend.device)
 
-    def _project_cross_items(self, chunks: Sequence[Chunk], failed: Container[bytes]) -> None:
+    def _project_cross_items(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
             for digest, source, target, rows in chunk.cross_placements:
-                if digest not in failed:
+                if digest in self.embedding_cache:  # else it failed, and so will the request
                     encoded, slots = self.embedding_cache[digest], self._cross_slots(chunk)[target : target + rows]
-                    self.model.decoder.store_cross(encoded[source : source + rows], self._cross_pool, slots)
-
-    def _feature_functions(self) -> dict[Modality, FeatureFunction]:
-        return {
-            Modality.IMAGE: self.model.get_image_feature,
-            Modality.VIDEO: self.model.get_video_feature,
-            Modality.AUDIO: self.model.get_audio_feature,
-        }
+                    with self.encoders.adapted(chunk.adapter):
+                        self.model.decoder.store_cross(encoded[source : source + rows], self._cross_pool, slots)
 
 
 def _with_extras(results: list[ChunkResult], pooled: dict[int, Tensor], maps: dict[int, Tensor]) -> list[ChunkResult]:

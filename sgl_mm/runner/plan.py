@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from sgl_mm.multimodal.binding import Lora
-from sgl_mm.multimodal.items import CrossRun, MultimodalDataItem, Placement
+from sgl_mm.multimodal.items import CrossRun, Modality, MultimodalDataItem, Placement
 from sgl_mm.sampling_params import SamplingParams, Token
 from sgl_mm.server_args import CPU_DEFAULTS, GPU_DEFAULTS, MEGABYTE, ServerArgs
 
@@ -22,6 +22,7 @@ class Budgets(msgspec.Struct, frozen=True):
     encoder_tokens: int
     embedding_bytes: int
     overlaps: bool  # the runner takes a step before the last one is collected, and `PENDING` in it
+    stages: int = 1  # of a pipeline, which takes a step for each
 
     @classmethod
     def of(cls, args: ServerArgs, *, on_gpu: bool = False, overlaps: bool = False) -> "Budgets":
@@ -30,15 +31,16 @@ class Budgets(msgspec.Struct, frozen=True):
                 (GPU_DEFAULTS if on_gpu else CPU_DEFAULTS)[name] if getattr(args, name) is None else getattr(args, name)
             )
 
+        encoder_tokens = args.max_encoder_tokens or flag("max_encoder_tokens") * args.num_ranks  # they divide the items
         return cls(
-            flag("chunked_prefill_size"), flag("max_encoder_tokens"), flag("embedding_cache_mb") * MEGABYTE, overlaps
+            flag("chunked_prefill_size"), encoder_tokens, flag("embedding_cache_mb") * MEGABYTE, overlaps, args.pp_size
         )
 
 
 class Capacity(msgspec.Struct, frozen=True):
     """What a loaded model can take."""
 
-    kv_slots: int
+    kv_slots: int  # none on an encoder server
     context_length: int
     vocab_size: int
     width: int  # of an embedding
@@ -112,6 +114,8 @@ class StepPlan(msgspec.Struct, frozen=True):
     chunks: list[Chunk]
     encode: list[MultimodalDataItem]  # with their features
     evict: list[bytes]  # embeddings to drop first
+    export: list[bytes] = []  # embeddings to hand back
+    closed_streams: list[bytes] = []
 
 
 class ChunkResult(msgspec.Struct, frozen=True):
@@ -129,9 +133,13 @@ Outcome = Callable[[], list[ChunkResult]]  # to be called once the device has do
 class StepResult(msgspec.Struct, frozen=True):
     chunks: list[ChunkResult]
     failed_items: dict[bytes, str] = {}  # with causes; the results of chunks that use them mean nothing
+    exported: dict[bytes, np.ndarray] = {}
+    encoder_seconds: list[tuple[Modality, float]] = []
 
 
 class Runner(Protocol):
+    capacity: Capacity
+
     def submit(self, plan: StepPlan) -> None: ...
 
     def collect(self) -> StepResult: ...

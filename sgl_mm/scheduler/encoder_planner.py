@@ -1,9 +1,10 @@
 """Decides which items a step encodes, asks for their features, and keeps the embedding cache's accounts."""
 
+import math
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 from sgl_mm.ipc.messages import Features, FetchFeatures
 from sgl_mm.multimodal.items import MultimodalDataItem
@@ -18,10 +19,21 @@ LOOKAHEAD_STEPS = 3
 class _Fetch:
     request_id: int
     feature: Any = None  # passed on to the runner unread
+    is_encoded: bool = False
+
+
+class User(Protocol):
+    """A request, or a job that only wants an embedding."""
+
+    id: int
+    pinned: list[MultimodalDataItem]
 
 
 class EncoderPlanner:
-    def __init__(self, step_budget: int, cache_bytes: int, row_bytes: int) -> None:
+    def __init__(self, step_budget: int, cache_bytes: int, row_bytes: int, *, is_remote: bool = False) -> None:
+        """`is_remote` says that encoder servers get the items, and so should get them all at once."""
+        self._lookahead = math.inf if is_remote else LOOKAHEAD_STEPS * step_budget
+        self.hits = self.misses = 0
         self._step_budget, self._row_bytes = step_budget, row_bytes
         self._evicted: list[bytes] = []
         # The runner holds the tensors. It drops them in step order, so no step in flight loses one.
@@ -40,8 +52,13 @@ class EncoderPlanner:
             if not self._secure(item, request, is_oldest):
                 stop = max(start, item.start)
                 break
-        self._fetch_ahead(request)
+        self._fetch_ahead(request, chain(request.unprojected, request.items_between(start, request.num_known)))
         return stop
+
+    def obtain(self, item: MultimodalDataItem, user: User, *, is_oldest: bool) -> bool:
+        """Whether the item's embedding is there by the end of this step."""
+        self._fetch_ahead(user, [item])
+        return self._secure(item, user, is_oldest)
 
     def take_step(self) -> tuple[list[MultimodalDataItem], list[bytes]]:
         """The items that the planned step encodes, and the embeddings that it drops first."""
@@ -56,6 +73,8 @@ class EncoderPlanner:
         for item in items:
             self._in_flight.remove(item.digest)
             (self.cache.remove_pinned if item.digest in failed else self.cache.unpin)(item.digest)
+            if item.live and item.digest in self.cache:  # a hit would skip the encoder's own state
+                self.cache.discard(item.digest)
 
     def take_fetches(self) -> list[FetchFeatures]:
         fetches, self._unsent = self._unsent, []
@@ -64,7 +83,7 @@ class EncoderPlanner:
     def receive(self, features: Features) -> None:
         for digest, feature in features.by_digest.items():
             if digest in self._fetches:
-                self._fetches[digest].feature = feature
+                self._fetches[digest].feature, self._fetches[digest].is_encoded = feature, features.are_encoded
 
     def unpin_consumed(self, request: Request) -> None:
         for item in [
@@ -73,7 +92,7 @@ class EncoderPlanner:
             request.pinned.remove(item)
             self.cache.unpin(item.digest)
 
-    def release(self, request: Request) -> None:
+    def release(self, request: User) -> None:
         """Drop the request's pins and fetches. Whoever waits for one of its items then asks for it anew."""
         while request.pinned:
             self.cache.unpin(request.pinned.pop().digest)
@@ -83,13 +102,17 @@ class EncoderPlanner:
         if self._fetches or self.cache.pinned_bytes:
             raise RuntimeError(f"{len(self._fetches)} features and {self.cache.pinned_bytes} embedding bytes leaked")
 
-    def _secure(self, item: MultimodalDataItem, request: Request, is_oldest: bool) -> bool:
+    def _secure(self, item: MultimodalDataItem, request: User, is_oldest: bool) -> bool:
         """Pin the item's embedding, if it is cached or can be encoded in this step."""
         if item in request.pinned:
             return True
         if item.digest in self._in_flight:  # for another request, and it may yet fail
             return False
-        if item.digest not in self.cache and not self._add_to_batch(item, is_oldest):
+        if item.digest in self.cache:
+            self.hits += 1
+        elif self._add_to_batch(item, is_oldest):
+            self.misses += 1
+        else:
             return False
         request.pinned.append(item)
         self.cache.pin(item.digest)
@@ -99,6 +122,8 @@ class EncoderPlanner:
         fetch, nbytes = self._fetches.get(item.digest), item.num_tokens * self._row_bytes
         if fetch is None or fetch.feature is None:
             return False
+        if fetch.is_encoded:
+            item = replace(item, precomputed=True, cost=0)
         # Nothing may hang: an item over the budget runs alone, and the oldest request may overfill the cache.
         if self._batch and sum(other.cost for other in self._batch.values()) + item.cost > self._step_budget:
             return False
@@ -108,16 +133,16 @@ class EncoderPlanner:
         self._batch[item.digest] = item.with_feature(self._fetches.pop(item.digest).feature)
         return True
 
-    def _fetch_ahead(self, request: Request) -> None:
+    def _fetch_ahead(self, request: User, items: Iterable[MultimodalDataItem]) -> None:
         digests, cost = [], 0
-        for item in chain(request.unprojected, request.items_between(request.num_scheduled, request.num_known)):
+        for item in items:
             if item.digest in self.cache:
                 self.cache.touch(item.digest)
                 continue
             if item.digest not in self._fetches:
                 self._fetches[item.digest] = _Fetch(request.id)
                 digests.append(item.digest)
-            if (cost := cost + item.cost) >= LOOKAHEAD_STEPS * self._step_budget:
+            if (cost := cost + item.cost) >= self._lookahead:
                 break
         if digests:
             self._unsent.append(FetchFeatures(request.id, digests))

@@ -4,6 +4,7 @@ import gc
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 from sgl_mm.checkpoint import Checkpoint
@@ -18,6 +19,7 @@ from sgl_mm.runner.plan import Runner
 from sgl_mm.scheduler.outbox import HOLD_SECONDS, Outbox
 from sgl_mm.scheduler.scheduler import Scheduler
 
+STATS_SECONDS = 0.5
 GRAMMAR_CHECK_SECONDS = 0.2  # how often to see whether the grammar process is stuck or gone
 
 
@@ -26,12 +28,14 @@ def main(folder: Path) -> None:
     configure_logging()
     gc.disable()  # imports make many objects and no garbage
     channel = scheduler_channel(folder)
+    from sgl_mm.distributed.steps import Leader
     from sgl_mm.runner.create import create_runner  # torch loads while our parent finds the checkpoint
 
     (load,) = channel.receive_all(wait=True)
     assert isinstance(load, messages.Load)
     try:
-        runner = create_runner(Checkpoint(Path(load.folder), load.hub_name), load.args)
+        checkpoint = Checkpoint(Path(load.folder), load.hub_name)
+        runner: Runner = Leader(load, folder) if load.args.num_ranks > 1 else create_runner(checkpoint, load.args)
     except StartupError as error:
         channel.send(messages.LoadFailed(str(error)))
         signal.pause()  # our parent reports it, and ends us
@@ -50,6 +54,7 @@ def _serve(
 ) -> None:
     hold_seconds = 0 if scheduler.budgets.overlaps else HOLD_SECONDS  # beside a GPU there are cores to spare
     is_busy, outbox = False, Outbox(lambda outputs: channel.send(messages.Outputs(outputs)), hold_seconds)
+    stats_due = 0.0
     while True:
         if not is_busy and grammars.awaited:
             wait_for_any([channel, grammars.awaited], GRAMMAR_CHECK_SECONDS)
@@ -60,6 +65,11 @@ def _serve(
         plan = scheduler.plan()
         for fetch in scheduler.encoder.take_fetches():
             channel.send(fetch)
+        if (
+            plan is None and not scheduler.has_steps_in_flight
+        ) or time.monotonic() > stats_due:  # before the outputs, so that a reply is counted
+            channel.send(scheduler.stats())
+            stats_due = time.monotonic() + STATS_SECONDS
         outbox.pass_on(scheduler.take_outputs(), plan)
         is_busy = scheduler.run(plan, runner)
         if not is_busy and scheduler.is_idle:
@@ -70,6 +80,10 @@ def _handle(message: ToScheduler, scheduler: Scheduler, channel: Channel[ToToken
     match message:
         case messages.Generate():
             scheduler.add(message)
+        case messages.Encode():
+            scheduler.encode_jobs.add(message)
+        case messages.CloseStream():
+            scheduler.close_stream(message.stream)
         case messages.Abort():
             scheduler.abort(message.request_id)
         case messages.Features():

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from sgl_mm.grammar.messages import Call, Forget, Guidance
-from sgl_mm.ipc.messages import Failure, Generate, Output
+from sgl_mm.ipc.messages import Failure, Generate, Output, SchedulerStats
 from sgl_mm.multimodal.items import MultimodalInputs
 from sgl_mm.runner.plan import Capacity, Chunk, ChunkResult, Runner, StepPlan, StepResult
 from sgl_mm.scheduler.admission import prefix_is_coming, rank
+from sgl_mm.scheduler.encode_jobs import EncodeJobs
 from sgl_mm.scheduler.encoder_planner import EncoderPlanner
 from sgl_mm.scheduler.kv_manager import KVManager
 from sgl_mm.scheduler.request import Request
+from sgl_mm.scheduler.totals import Totals
 from sgl_mm.server_args import ServerArgs
 
 # Slots left free for each running request when another is admitted, so that it is not retracted at once.
@@ -25,15 +27,27 @@ SPECULATIVE_ROWS = 12
 _by_arrival = attrgetter("arrival")
 
 
+def _stream_first(request: Request) -> int:
+    return min(request.num_unscheduled, STREAM_TOKENS)
+
+
 class Scheduler:
     def __init__(self, args: ServerArgs, capacity: Capacity, clock: Callable[[], float] = time.monotonic) -> None:
         self.budgets = budgets = capacity.budgets
         self.kv = KVManager(capacity.kv_slots, capacity.cross_slots, reuse_prefixes=not args.disable_radix_cache)
-        self.encoder = EncoderPlanner(budgets.encoder_tokens, budgets.embedding_bytes, capacity.embedding_row_bytes)
+        self.encoder = EncoderPlanner(
+            budgets.encoder_tokens,
+            budgets.embedding_bytes,
+            capacity.embedding_row_bytes,
+            is_remote=bool(args.encoder_urls),
+        )
+        self.encode_jobs, self._totals = EncodeJobs(self.encoder), Totals()
+        self._closed_streams: list[bytes] = []
         self.waiting: list[Request] = []  # both oldest first
         self.running: list[Request] = []
         self.num_retractions = 0
         self._args, self._context_length, self._clock = args, capacity.context_length, clock
+        self._kv_slots = capacity.kv_slots
         self._short_length = capacity.short_length or capacity.context_length
         self._requests: dict[int, Request] = {}  # until they hold nothing
         self._in_flight: deque[StepPlan] = deque()
@@ -42,7 +56,11 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._requests or self._in_flight)
+        return not (self._requests or self._in_flight or self.encode_jobs)
+
+    @property
+    def has_steps_in_flight(self) -> bool:
+        return bool(self._in_flight)
 
     def add(self, message: Generate) -> None:
         request = Request(message, self._clock())
@@ -60,6 +78,7 @@ class Scheduler:
         self._outputs.append(Output(request.id, failure=Failure(400, reason)))
 
     def abort(self, request_id: int) -> None:
+        self.encode_jobs.abort(request_id)
         if (request := self._requests.get(request_id)) and not request.ended:
             self._end(request)
 
@@ -79,6 +98,9 @@ class Scheduler:
         if request.node:
             self.kv.truncate(request, min(request.num_confirmed, request.logits_from))
         self._follow_length(request)
+
+    def close_stream(self, stream: bytes) -> None:
+        self._closed_streams.append(stream)
 
     def take_grammar_calls(self) -> list[Call]:
         calls, self._grammar_calls = self._grammar_calls, []
@@ -105,15 +127,19 @@ class Scheduler:
         if self.budgets.overlaps and self._in_flight and any(map(self._needs_its_token, self._in_flight[-1].chunks)):
             return None  # else such a request would be left out of every other step
         chunks: list[Chunk] = []
-        if self._make_room():
-            budget = self.budgets.step_tokens
-            # Streams first: they need few tokens each, and someone is watching them.
-            for request in sorted(self.running, key=lambda request: min(request.num_unscheduled, STREAM_TOKENS)):
+        has_room, budget = self._make_room(), self.budgets.step_tokens
+        # In a pipeline each step takes its share of the streams, so that every stage has work.
+        most_streams = -(-len(self.running) // self.budgets.stages)
+        # Streams first: they need few tokens each, and someone is watching them.
+        for request in sorted(self.running, key=_stream_first) if has_room else ():
+            if len(chunks) < most_streams or request.num_unscheduled >= STREAM_TOKENS:
                 budget -= self._schedule(request, budget, chunks)
+        export = self.encode_jobs.plan()
+        if has_room:
             self._admit(budget, chunks)
         chunks.sort(key=lambda chunk: chunk.adapter or "")  # neighbouring rows read their adapter once
-        plan = StepPlan(chunks, *self.encoder.take_step())
-        if not (plan.chunks or plan.encode or plan.evict):
+        plan, self._closed_streams = StepPlan(chunks, *self.encoder.take_step(), export, self._closed_streams), []
+        if not (plan.chunks or plan.encode or plan.evict or plan.export or plan.closed_streams):
             return None
         self._in_flight.append(plan)
         return plan
@@ -124,7 +150,7 @@ class Scheduler:
             runner.submit(plan)
         if not self._in_flight:
             return False
-        if not (plan and self.budgets.overlaps and len(self._in_flight) == 1):
+        if not plan or len(self._in_flight) >= self.budgets.stages + self.budgets.overlaps:
             self.complete(runner.collect())
         return True
 
@@ -134,6 +160,8 @@ class Scheduler:
         for digest, cause in result.failed_items.items():
             for request in [r for r in self.running if any(item.digest == digest for item in r.pinned)]:
                 self._fail(request, Failure(500, f"The encoder failed: {cause}"))
+        self._outputs += self.encode_jobs.complete(plan, result)
+        self._totals.count_encoding(plan, result)
         self.encoder.complete_step(plan.encode, result.failed_items)
         for chunk, outcome in zip(plan.chunks, result.chunks, strict=True):
             request = self._requests[chunk.request_id]
@@ -148,6 +176,24 @@ class Scheduler:
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    def stats(self) -> SchedulerStats:
+        totals, tree = self._totals, self.kv.tree
+        return SchedulerStats(
+            len(self.running),
+            len(self.waiting) + len(self.encode_jobs),
+            self._kv_slots - self.kv.available,
+            tree.evictable,
+            self.encoder.cache.nbytes,
+            self.num_retractions,
+            totals.prompt_tokens,
+            totals.cached_tokens,
+            totals.generated_tokens,
+            self.encoder.hits,
+            self.encoder.misses,
+            dict(totals.encoded_items),
+            dict(totals.encoder_seconds),
+        )
 
     def audit_idle(self) -> None:
         self.kv.audit_idle()
@@ -194,6 +240,8 @@ class Scheduler:
                 return  # smaller requests behind it would starve it
             if request.cached_tokens is None:
                 request.cached_tokens = min(request.num_confirmed, request.prompt_length)  # forced tokens follow it
+                self._totals.prompt_tokens += request.prompt_length
+                self._totals.cached_tokens += request.cached_tokens
             self.waiting.remove(request)
             insort(self.running, request, key=_by_arrival)
             budget -= self._schedule(request, budget, chunks)
@@ -244,7 +292,8 @@ class Scheduler:
         return request.draft(share if request.is_long else min(share, self._short_length - request.num_known))
 
     def _confirm(self, request: Request, chunk: Chunk, outcome: ChunkResult) -> None:
-        self._outputs += request.confirm(chunk, outcome)
+        self._outputs += (outputs := request.confirm(chunk, outcome))
+        self._totals.generated_tokens += sum(output.token is not None for output in outputs)
         self.encoder.unpin_consumed(request)
         if chunk.draw and chunk.draw.draft:
             self.kv.truncate(request, request.num_confirmed)

@@ -14,6 +14,7 @@ from sgl_mm.server_args import MEGABYTE, ServerArgs
 from sgl_mm.speech.transcriber import Transcriber
 from sgl_mm.speech.transcript import Segment
 from sgl_mm.tokenizer.chat_template import load_templates
+from sgl_mm.tokenizer.encoder_servers import EncoderServers
 from sgl_mm.tokenizer.media_loader import MediaLoader
 from sgl_mm.tokenizer.media_settings import SettingsResolver
 from sgl_mm.tokenizer.named_requests import NamedRequests
@@ -52,7 +53,9 @@ class TokenizerManager:
         )
         self.media = MediaLoader(args, processor, settings, self.capacity)
         self.transcripts: PinnedLRU[list[Segment]] = PinnedLRU(TRANSCRIPT_CACHE_BYTES)
-        self.client = SchedulerClient(scheduler.channel)
+        self.client = SchedulerClient(
+            scheduler.channel, EncoderServers(args, self.capacity) if args.encoder_urls else None
+        )
         self.named_requests = NamedRequests()
         self._open_choices = 0
 

@@ -2,11 +2,14 @@
 
 import asyncio
 import itertools
-from collections import deque
+import time
+from collections import Counter, deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field
 from functools import partial
+
+import numpy as np
 
 from sgl_mm.errors import RequestError
 from sgl_mm.grammar.messages import Grammar
@@ -14,7 +17,9 @@ from sgl_mm.ipc import messages
 from sgl_mm.ipc.channel import Channel
 from sgl_mm.ipc.messages import Output, ToScheduler, ToTokenizer
 from sgl_mm.multimodal.binding import Prompt
+from sgl_mm.multimodal.items import MultimodalDataItem, MultimodalInputs
 from sgl_mm.sampling_params import SamplingParams
+from sgl_mm.tokenizer.encoder_servers import EncoderServers
 
 
 @dataclass(frozen=True)
@@ -28,18 +33,21 @@ class Job:
     pools: bool = False
     grammar: Grammar | None = None
     aborted: asyncio.Future[None] | None = None  # ends the job, with the reason "abort"
+    encodes: bool = False  # then only the embedding of the prompt's one item is wanted
 
 
 @dataclass
 class _Open:
     outputs: asyncio.Queue[Output]
     prompt: Prompt
+    heard_at: float = field(default_factory=time.monotonic)  # its start, and then its latest token
     generated: int = 0
+    fetches: set[asyncio.Task[None]] = field(default_factory=set)  # from encoder servers
 
 
 class SchedulerClient:
-    def __init__(self, channel: Channel[ToScheduler, ToTokenizer]) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel[ToScheduler, ToTokenizer], encoders: EncoderServers | None = None) -> None:
+        self._channel, self._encoders = channel, encoders
         self._ids = itertools.count()
         self._open: dict[int, _Open] = {}
         self._flushes: deque[asyncio.Event] = deque()
@@ -89,10 +97,35 @@ class SchedulerClient:
     def run(self, jobs: Sequence[Job]) -> "Batch":
         return Batch(self, jobs)
 
+    async def encode(self, items: Sequence[MultimodalDataItem]) -> list[np.ndarray]:
+        """Their embeddings. An item that comes without its feature must be cached, or this raises a 404."""
+        jobs = [
+            Job(
+                Prompt(
+                    [],
+                    b"",
+                    MultimodalInputs((item.with_feature(None),)),
+                    {} if item.feature is None else {item.digest: item.feature},
+                ),
+                SamplingParams(0),
+                encodes=True,
+            )
+            for item in items
+        ]
+        async with aclosing(self.run(jobs).outputs()) as outputs:
+            found = {index: output.embedding async for index, output in outputs if output.embedding is not None}
+        return [found[index] for index in range(len(items))]
+
+    def close_stream(self, stream: bytes) -> None:
+        """Frees the encoder's state for a stream of live audio."""
+        self._channel.send(messages.CloseStream(stream))
+
     def submit(self, job: Job, outputs: asyncio.Queue[Output]) -> int:
         request_id, prompt = next(self._ids), job.prompt
         self._channel.send(
-            messages.Generate(
+            messages.Encode(request_id, prompt.media.items[0])
+            if job.encodes
+            else messages.Generate(
                 request_id,
                 prompt.input_ids,
                 job.sampling,
@@ -110,7 +143,8 @@ class SchedulerClient:
 
     def abort(self, request_id: int) -> None:
         """Does nothing for a request that has ended."""
-        if self._open.pop(request_id, None):
+        if request_id in self._open:
+            self._forget(request_id)
             self._channel.send(messages.Abort(request_id))
 
     async def flush(self) -> None:
@@ -123,20 +157,53 @@ class SchedulerClient:
         for message in self._channel.receive_all():
             match message:
                 case messages.Outputs(outputs):
+                    tokens = Counter(output.request_id for output in outputs if output.token)
                     for output in outputs:
-                        self._deliver(output)
+                        self._deliver(output, tokens[output.request_id])
+                        tokens[output.request_id] -= output.token is not None
                 case messages.FetchFeatures(request_id, digests) if request_id in self._open:
-                    features = self._open[request_id].prompt.features
-                    self._channel.send(messages.Features({digest: features[digest] for digest in digests}))
+                    self._send_features(request_id, digests)
+                case messages.SchedulerStats():
+                    self.stats = message
                 case messages.Flushed():
                     self._flushes.popleft().set()
 
-    def _deliver(self, output: Output) -> None:
+    def _send_features(self, request_id: int, digests: list[bytes]) -> None:
+        request = self._open[request_id]
+        media, features = request.prompt.media, request.prompt.features
+        if any(digest not in features for digest in digests):
+            request.outputs.put_nowait(Output(request_id, failure=messages.Failure(404, "The item is not cached.")))
+            self.abort(request_id)
+            return
+        wanted = {digest: features[digest] for digest in digests}
+        for item in (*media.items, *media.cross_items) if self._encoders else ():
+            if item.digest in wanted and not (item.precomputed or item.live):
+                request.fetches.add(asyncio.create_task(self._encode_remotely(item, wanted.pop(item.digest))))
+        if wanted:
+            self._channel.send(messages.Features(wanted))
+
+    async def _encode_remotely(self, item: MultimodalDataItem, feature: np.ndarray) -> None:
+        assert self._encoders
+        rows = await self._encoders.encode(item, feature)
+        self._channel.send(messages.Features({item.digest: feature if rows is None else rows}, rows is not None))
+
+    def _deliver(self, output: Output, tokens_left: int) -> None:
         if request := self._open.get(output.request_id):
             request.outputs.put_nowait(output)
-            request.generated += output.token is not None
+            if output.token:
+                self._count_token(request, tokens_left)
             if output.finish_reason or output.failure:
-                del self._open[output.request_id]
+                self._forget(output.request_id)
+
+    def _count_token(self, request: _Open, left: int) -> None:
+        """Tokens that come together share the time since the last ones."""
+        seconds = (time.monotonic() - request.heard_at) / (left if request.generated else 1)
+        (self.on_next_token if request.generated else self.on_first_token)(seconds)
+        request.heard_at, request.generated = request.heard_at + seconds, request.generated + 1
+
+    def _forget(self, request_id: int) -> None:
+        for fetch in self._open.pop(request_id).fetches:
+            fetch.cancel()
 
 
 class Batch:

@@ -33,6 +33,7 @@ class SchedulerProcess:
 
     def load(self, args: ServerArgs) -> Checkpoint:
         """Starts the loading, unless the checkpoint is one that we can't run."""
+        args.check_scaling()
         checkpoint = Checkpoint.open(args.model_path)
         family_of(checkpoint)
         self.channel.send(Load(str(checkpoint.folder), checkpoint.hub_name, args))

@@ -49,6 +49,7 @@ class LlamaDecoder(Decoder):
         super().__init__()
         width, vocab_size = config.hidden_size, config.vocab_size
         self.embedding_multiplier = config.embedding_multiplier
+        self.heads = config.num_attention_heads
         self.embed_tokens = Embedding(vocab_size, width)
         self.rotary = Rotary(config.head_size, config.rope)
         self.layers = nn.ModuleList(

@@ -6,11 +6,12 @@ from torch import Tensor, nn
 
 from sgl_mm.backends.base import Activation, Backend, KVCache
 from sgl_mm.checkpoint import Checkpoint
-from sgl_mm.layers.attention import AttentionContext, CrossContext
+from sgl_mm.layers.attention import AttentionContext, CachedAttention, CrossContext
 from sgl_mm.layers.embedding import Embedding
 from sgl_mm.layers.linear import Linear
 from sgl_mm.layers.mlp import GatedMLP
 from sgl_mm.layers.norm import RMSNorm
+from sgl_mm.layers.parallel import Group
 from sgl_mm.models.base import Model
 from sgl_mm.models.decoders.llama import LlamaDecoder, LlamaLayer
 from sgl_mm.models.mllama.config import ImageConfig, MllamaConfig, TextConfig
@@ -22,8 +23,10 @@ from sgl_mm.multimodal.items import MultimodalDataItem
 UNSCORED_TOKENS = 8  # have an embedding and no logit; the first is the image's
 
 
-class NormedCrossAttention(nn.Module):
+class NormedCrossAttention(CachedAttention):
     """Each head's queries and keys are normed."""
+
+    is_cross = True
 
     def __init__(self, backend: Backend, config: TextConfig, cache_index: int) -> None:
         super().__init__()
@@ -33,6 +36,11 @@ class NormedCrossAttention(nn.Module):
         self.kv_proj = Linear(backend, width, dict.fromkeys(("k_proj", "v_proj"), config.kv_heads * size))
         self.q_norm, self.k_norm = (RMSNorm(backend, size, config.rms_norm_eps) for _ in range(2))
         self.o_proj = GatedOutput(backend, width, {"o_proj": width}, "cross_attn_attn_gate")
+
+    def split(self, group: Group, heads: int, kv_heads: int, head_dim: int) -> None:
+        self.q_proj.split_outputs(group, [heads], head_dim)
+        self.kv_proj.split_outputs(group, (kv_heads, kv_heads), head_dim)
+        self.o_proj.split_inputs(group, head_dim)
 
     def store(self, encoded: Tensor, caches: list[KVCache], slots: Tensor) -> None:
         keys, _ = (both := self.kv_proj(encoded, wide=True)).chunk(2, dim=1)

@@ -11,6 +11,7 @@ from sgl_mm.layers.attention import AttentionContext, CrossAttention, PagedAtten
 from sgl_mm.layers.embedding import Embedding
 from sgl_mm.layers.linear import Linear
 from sgl_mm.layers.norm import LayerNorm
+from sgl_mm.layers.parallel import Group
 from sgl_mm.layers.rotary import Positions
 from sgl_mm.models.base import Decoder, DecoderShape, Model
 from sgl_mm.models.towers.whisper import NORM_EPS, WhisperBlock, WhisperTower
@@ -42,7 +43,8 @@ class WhisperDecoder(Decoder):
     def __init__(self, backend: Backend, config: WhisperConfig, alignment_heads: list[tuple[int, int]]) -> None:
         super().__init__()
         width, heads, depth = config.d_model, config.decoder_attention_heads, config.decoder_layers
-        self.alignment_heads = alignment_heads
+        self.heads, self.alignment_heads = heads, alignment_heads
+        self._own_layers, self._own_heads = range(depth), range(heads)
         self.shape = DecoderShape(
             depth,
             heads,
@@ -60,6 +62,14 @@ class WhisperDecoder(Decoder):
         tied_to = "decoder.embed_tokens" if config.tie_word_embeddings else None
         self.lm_head = Linear(backend, width, config.vocab_size, tied_to=tied_to)
 
+    def divide(self, group: Group, layers: range) -> None:
+        super().divide(group, layers)
+        self._own_layers, self._own_heads = layers, group.share(self.heads)
+        for layer in self.layers:
+            assert isinstance(layer, WhisperDecoderLayer)
+            layer.fc1.split_outputs(group, [layer.fc1.outputs])
+            layer.fc2.split_inputs(group)
+
     def position(self, embeddings: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:
         return embeddings + self.embed_positions(positions.values), embeddings.new_empty(len(embeddings), 0)
 
@@ -70,11 +80,13 @@ class WhisperDecoder(Decoder):
 
     def attention_maps(self, queries: list[Tensor], caches: list[KVCache], slots: Tensor) -> Tensor:
         size = self.shape.head_dim
-        maps = [
-            queries[layer].unflatten(1, (-1, size))[:, head].float() @ caches[layer].keys[:, head][slots].float().T
-            for layer, head in self.alignment_heads
-        ]
-        return torch.stack(maps) * size**-0.5
+        maps = torch.zeros(len(self.alignment_heads), len(queries[0]), len(slots), device=slots.device)
+        for scores, (layer, head) in zip(maps, self.alignment_heads, strict=True):
+            if layer in self._own_layers and head in self._own_heads:
+                layer, head = self._own_layers.index(layer), self._own_heads.index(head)
+                keys = caches[layer].keys[:, head][slots].float()
+                scores.copy_(queries[layer].unflatten(1, (-1, size))[:, head].float() @ keys.T)
+        return maps * size**-0.5
 
 
 class WhisperModel(Model):

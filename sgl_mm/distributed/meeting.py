@@ -1,0 +1,103 @@
+"""How ranks find each other, and notice that one is gone."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from sgl_mm.backends.select import _choose_device as choose_device
+from sgl_mm.errors import StartupError
+from sgl_mm.layers.parallel import Group
+from sgl_mm.runner.ranks import Ranks
+from sgl_mm.server_args import ServerArgs
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 1
+SILENCE = timedelta(seconds=60)  # after which a rank counts as gone; one that exits is noticed at once
+MEETING = timedelta(minutes=30)  # for the other hosts to be started
+FOREVER = timedelta(days=3650)  # an idle rank waits for its next step
+
+
+def meet(args: ServerArgs, rank: int, folder: Path) -> Ranks:
+    """`folder` is private to this host's ranks."""
+    size, per_host = args.num_ranks, args.num_ranks // args.nnodes
+    try:
+        store = _tcp_store(args, rank) if args.nnodes > 1 else _file_store(folder, size)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=MEETING)
+    except (OSError, dist.DistError) as error:
+        raise StartupError(
+            f"The ranks could not meet at {args.dist_init_addr}: {str(error).splitlines()[0]}"
+        ) from error
+    threading.Thread(
+        target=_heartbeat, args=(dist.new_group(timeout=SILENCE), rank % per_host == 0), daemon=True
+    ).start()
+
+    on_host, on_gpu = dist.new_group(timeout=FOREVER), choose_device(args).type == "cuda"
+    if (
+        len(
+            set(
+                Group(range(size), rank, on_host=on_host).gather(
+                    (args.tp_size, args.pp_size, on_gpu), tuple[int, int, bool]
+                )
+            )
+        )
+        > 1
+    ):
+        raise StartupError("Every host needs the same --tp-size and --pp-size, and the same kind of device.")
+    if on_gpu and (count := torch.cuda.device_count()) < per_host:
+        raise StartupError(f"{per_host} ranks on this host need as many GPUs, and it has {count}.")
+    if on_gpu:
+        torch.cuda.set_device(rank % per_host)
+
+    def on_device(members: range) -> object:
+        return dist.new_group(list(members), FOREVER, "nccl" if on_gpu else "gloo")
+
+    everyone = Group(range(size), rank, on_device(range(size)), on_host)
+    stages = [range(start, start + args.tp_size) for start in range(0, size, args.tp_size)]
+    groups = [
+        Group(members, rank % args.tp_size, on_device(members) if args.tp_size > 1 else None) for members in stages
+    ]
+    return Ranks(everyone, groups[rank // args.tp_size], args.nnodes)
+
+
+def _file_store(folder: Path, size: int) -> dist.Store:
+    _listen_on("127.0.0.1")
+    return dist.FileStore(str(folder / "ranks"), size)
+
+
+def _tcp_store(args: ServerArgs, rank: int) -> dist.Store:
+    host, _, port = (args.dist_init_addr or "").rpartition(":")
+    family, *_, address = socket.getaddrinfo(host := host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # sends nothing, and shows which of our addresses leads there
+        _listen_on(probe.getsockname()[0])
+    # Left to itself, torch would listen on every interface.
+    listener = None if rank else socket.create_server(address, family=family).detach()
+    return dist.TCPStore(host, int(port), args.num_ranks, not rank, MEETING, master_listen_fd=listener, use_libuv=False)
+
+
+def _listen_on(address: str) -> None:
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+
+
+def _heartbeat(group: dist.ProcessGroup, reports: bool) -> None:
+    """The main thread may be stuck in a collective with the rank that is gone, so this ends the process."""
+    try:
+        while True:
+            dist.all_reduce(torch.zeros(1), group=group)
+            time.sleep(HEARTBEAT_SECONDS)
+    except RuntimeError:
+        if reports:
+            logger.error("Another rank has ended, or does not answer.")
+        os._exit(1)

@@ -1,0 +1,55 @@
+"""Starts a host's ranks."""
+
+import dataclasses
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from sgl_mm.checkpoint import Checkpoint
+from sgl_mm.ipc.messages import Load
+from sgl_mm.models.registry import family_of
+from sgl_mm.server_args import ServerArgs
+
+logger = logging.getLogger(__name__)
+
+
+def start_workers(load: Load, ranks: Iterable[int], folder: Path) -> None:
+    """They end with this process, and it ends with any of them."""
+
+    def watch(rank: int, worker: subprocess.Popen[bytes]) -> None:
+        logger.error("Rank %d ended with code %d.", rank, worker.wait())
+        os._exit(1)
+
+    public = msgspec.structs.replace(load, args=dataclasses.replace(load.args, api_key=None))
+    for rank in ranks:
+        command = [
+            sys.executable,
+            "-m",
+            "sgl_mm.distributed.worker",
+            str(rank),
+            str(folder),
+            msgspec.json.encode(public).decode(),
+        ]
+        threading.Thread(
+            target=watch, args=(rank, subprocess.Popen(command, stdin=subprocess.PIPE)), daemon=True
+        ).start()
+
+
+def run_node(args: ServerArgs) -> int:
+    """A host other than the first has ranks, and no scheduler or HTTP. It runs until a signal, or until they end."""
+    checkpoint, count = Checkpoint.open(args.model_path), args.num_ranks // args.nnodes
+    family_of(checkpoint)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: os._exit(0))
+    logger.info("Joining the first host at %s.", args.dist_init_addr)
+    first = args.node_rank * count
+    start_workers(Load(str(checkpoint.folder), checkpoint.hub_name, args), range(first, first + count), Path())
+    while True:
+        signal.pause()

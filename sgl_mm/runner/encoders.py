@@ -1,0 +1,81 @@
+"""A model's feature functions as a step calls them: under an adapter, divided among the ranks, and timed."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgl_mm.layers.linear import Linear
+from sgl_mm.layers.parallel import Group
+from sgl_mm.models.base import Model
+from sgl_mm.multimodal.embed import FeatureFunction, checked_rows
+from sgl_mm.multimodal.items import Modality, MultimodalDataItem
+from sgl_mm.runner.stopwatch import Stopwatch
+
+logger = logging.getLogger(__name__)
+
+
+class Encoders:
+    def __init__(self, model: Model, adapter_ids: Mapping[str | None, int], ranks: Group) -> None:
+        self._model, self._adapter_ids, self._ranks = model, adapter_ids, ranks
+        self._adaptable = [layer for layer in model.modules() if isinstance(layer, Linear) and layer.lora is not None]
+        self.functions: dict[Modality, FeatureFunction] = dict.fromkeys(Modality, self._encode)
+        self.streams: dict[bytes, Any] = {}  # the encoder's state for each stream of live audio
+        self._timings: list[tuple[Modality, Stopwatch]] = []
+
+    def take_timings(self) -> list[tuple[Modality, Stopwatch]]:
+        timings, self._timings = self._timings, []
+        return timings
+
+    @contextmanager
+    def adapted(self, adapter: str | None) -> Iterator[None]:
+        """For layers that see one request's rows at a time."""
+        for layer in self._adaptable:
+            layer.usual_adapter = self._adapter_ids[adapter]
+        try:
+            yield
+        finally:
+            for layer in self._adaptable:
+                layer.usual_adapter = -1
+
+    def _encode(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
+        with Stopwatch(self._model.device) as stopwatch:
+            self._timings.append((items[0].modality, stopwatch))
+            return self._encode_here(items) if self._ranks.size == 1 else self._encode_divided(items)
+
+    def _encode_here(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
+        first = items[0]
+        with self.adapted(first.lora):
+            if first.live:
+                stream = first.live.stream
+                rows, self.streams[stream] = self._model.get_live_feature(first, self.streams.get(stream))
+                return [rows]
+            return getattr(self._model, f"get_{first.modality.value}_feature")(items)
+
+    def _encode_divided(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
+        """Each rank was sent the features of its own items. If one fails, all raise, and so stay in step."""
+        own, cause = {index: item for index, item in enumerate(items) if item.feature is not None}, None
+        try:
+            batch = list(own.values())
+            rows = dict(zip(own, checked_rows(self._encode_here, batch), strict=True)) if own else {}
+        except Exception as error:
+            logger.debug("This rank's items failed", exc_info=True)
+            cause = str(error)
+        reports = self._ranks.gather((list(own), cause), tuple[list[int], str | None])
+        for _, cause in reports:
+            if cause is not None:
+                raise RuntimeError(cause)
+        owners = {index: rank for rank, (indices, _) in enumerate(reports) for index in indices}
+        width, device = self._model.decoder.shape.width, self._model.device
+        return [
+            self._ranks.broadcast(
+                rows[index].float().contiguous()
+                if index in own
+                else torch.empty(item.num_tokens, width, device=device),
+                owners[index],
+            )
+            for index, item in enumerate(items)
+        ]

@@ -1,0 +1,57 @@
+"""A process's place among those that run one model. Ranks are numbered stage by stage."""
+
+import zlib
+from collections import deque
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+from torch import Tensor
+
+from sgl_mm.layers.parallel import Group
+from sgl_mm.multimodal.items import Modality
+from sgl_mm.runner.plan import StepPlan
+
+
+class Ranks:
+    """The default is a process alone."""
+
+    def __init__(self, everyone: Group | None = None, tensor: Group | None = None, hosts: int = 1) -> None:
+        self.everyone, self.tensor = everyone or Group(), tensor or Group()  # the latter divide each of our layers
+        self.stage, self.stages = self.everyone.rank // self.tensor.size, self.everyone.size // self.tensor.size
+        self.is_last_stage = self.stage == self.stages - 1
+        self.on_this_host = self.everyone.size // hosts
+        self._posted: deque[list[tuple[Any, Tensor]]] = deque([[]])  # by step
+
+    def own_layers(self, count: int) -> range:
+        return Group(range(self.stages), self.stage).share(count)
+
+    def part_of(self, plan: StepPlan, rank: int) -> StepPlan:
+        """With the features of only those items that this rank encodes. A live stream stays with one rank."""
+        loads, size = {kind: [0] * self.everyone.size for kind in Modality}, self.everyone.size
+        items = []
+        for item in plan.encode:
+            load = loads[item.modality]
+            owner = zlib.crc32(item.live.stream) % size if item.live else load.index(min(load))
+            load[owner] += item.cost
+            items.append(item if owner == rank or item.precomputed else item.with_feature(None))
+        return replace(plan, encode=items, export=[] if rank else plan.export)
+
+    def from_previous_stage(self, like: Tensor) -> Tensor:
+        dist.recv(states := torch.empty_like(like), self.everyone.rank - self.tensor.size, self.everyone.on_device)
+        return states
+
+    def to_next_stage(self, states: Tensor) -> None:
+        self.post(states, self.everyone.rank + self.tensor.size, self.everyone.on_device)
+
+    def post(self, x: Tensor, rank: int, group: Any) -> None:
+        """Without waiting for the receiver, which may be busy with an earlier step, or be sending to us."""
+        self._posted[-1].append((dist.isend(x, rank, group), x))
+
+    def begin_step(self) -> None:
+        """Lets go of what was posted so long ago that it has arrived."""
+        self._posted.append([])
+        while len(self._posted) > self.stages + 1:
+            for work, _ in self._posted.popleft():
+                work.wait()

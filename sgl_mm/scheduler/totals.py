@@ -1,0 +1,19 @@
+"""What the scheduler has done since it started."""
+
+from collections import defaultdict
+
+from sgl_mm.runner.plan import StepPlan, StepResult
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self.encoded_items: dict[str, int] = defaultdict(int)
+        self.encoder_seconds: dict[str, float] = defaultdict(float)
+
+    def count_encoding(self, plan: StepPlan, result: StepResult) -> None:
+        for item in plan.encode:
+            if not item.precomputed:
+                self.encoded_items[item.modality.value] += 1
+        for modality, seconds in result.encoder_seconds:
+            self.encoder_seconds[modality.value] += seconds
