@@ -1,4 +1,4 @@
-"""Rank 0 runs in the scheduler's process, and sends each step's plan to the others. The last stage sends back tokens."""
+"""Rank 0, in the scheduler's process, sends each step's plan to the others. The last stage sends back tokens."""
 
 import dataclasses
 from pathlib import Path

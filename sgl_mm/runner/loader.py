@@ -161,8 +161,8 @@ def _check_memory(
     )
     if needed > (free := available_memory()):
         raise StartupError(
-            f"The model's weights need {needed / MEGABYTE:.0f} MB, and only {max(free, 0) // MEGABYTE} MB of memory are free: "
-            "try a smaller model, a 4-bit checkpoint or --quantization int8."
+            f"The model's weights need {needed / MEGABYTE:.0f} MB, and only {max(free, 0) // MEGABYTE} MB "
+            "of memory are free: try a smaller model, a 4-bit checkpoint or --quantization int8."
         )
 
 
