@@ -88,15 +88,26 @@ def test_an_encoder_with_other_weights_is_refused(smolvlm, encoders, server, tmp
     tensors["model.vision_model.post_layernorm.bias"] = tensors["model.vision_model.post_layernorm.bias"] + 1
     save_file(tensors, copy / "model.safetensors")
     capacity = LocalEngine(copy, encoder_only=True).runner.capacity
-    for url, message in ((encoders[0].url, "other weights"), (server.url, "no --encoder-only"), ("host", "not an http")):
+    for url, message in (
+        (encoders[0].url, "other weights"),
+        (server.url, "no --encoder-only"),
+        ("host", "not an http"),
+    ):
         with pytest.raises(StartupError, match=message):
             EncoderServers(ServerArgs(encoder_urls=[url]), capacity)
 
     query = ItemQuery(capacity.encoders_digest, b"", b"", Modality.IMAGE, 16, 64, (), None, None)
-    own = msgspec.structs.replace(query, encoders_digest=LocalEngine(smolvlm, encoder_only=True).runner.capacity.encoders_digest)
+    own = msgspec.structs.replace(
+        query, encoders_digest=LocalEngine(smolvlm, encoder_only=True).runner.capacity.encoders_digest
+    )
     forged = msgspec.structs.replace(own, feature=np.zeros((3, 32, 32), np.uint8))
     bodies = pack(query), pack(own), pack(forged), b"nonsense"
-    assert [encoders[0].http.post(encoders[0].url + ITEM_PATH, content=body).status_code for body in bodies] == [409, 404, 400, 400]
+    assert [encoders[0].http.post(encoders[0].url + ITEM_PATH, content=body).status_code for body in bodies] == [
+        409,
+        404,
+        400,
+        400,
+    ]
 
 
 def test_a_fleet_encodes_each_item_once_and_outlives_its_encoders(smolvlm, encoders, server):

@@ -98,6 +98,8 @@ def test_what_cant_be_loaded_is_refused_by_name(smolvlm, adapters, tmp_path, con
     settings, weights = copy / "adapter_config.json", copy / "adapter_model.safetensors"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | config))
     if extra:
-        save_file({name: tensor.clone() for name, tensor in load_file(weights).items()} | {extra: torch.ones(3, 72)}, weights)
+        save_file(
+            {name: tensor.clone() for name, tensor in load_file(weights).items()} | {extra: torch.ones(3, 72)}, weights
+        )
     with pytest.raises(StartupError, match=message):
         LocalEngine(smolvlm, lora_paths=[f"bad={copy}"])

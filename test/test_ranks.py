@@ -10,7 +10,8 @@ import pytest
 import torch
 from fake_runner import Simulation, build_prompt, expected_reply
 from peft_adapters import write_adapter
-from support import LocalEngine, image_part, launch, noise, sound, user, wait_for
+from support import LocalEngine, image_part, launch, noise, user, wait_for
+from test_real_whisper import speak
 from tiny_models import write_llama
 
 from sgl_mm.backends.reference import ReferenceBackend
@@ -45,7 +46,9 @@ def test_four_ranks_answer_as_one_does_until_one_dies(mllama, tmp_path):
     def ask(case):
         options = {"model": case[0], "max_tokens": 8, "logprobs": True, "temperature": 0}
         extra = {"ignore_eos": True, "return_token_ids": True}
-        return server.client.chat.completions.create(messages=user(*map(image_part, case[1]), "What?"), extra_body=extra, **options)
+        return server.client.chat.completions.create(
+            messages=user(*map(image_part, case[1]), "What?"), extra_body=extra, **options
+        )
 
     flags = "--tp-size", 2, "--pp-size", 2, "--dtype", "float32", "--chunked-prefill-size", 16
     with launch("--model-path", mllama, "--lora-paths", f"tuned={tmp_path}", *flags) as server:
@@ -60,7 +63,9 @@ def test_four_ranks_answer_as_one_does_until_one_dies(mllama, tmp_path):
         processes = psutil.Process(server.process.pid).children(recursive=True)
         listening = {c.laddr.ip for process in processes for c in process.net_connections() if c.status == "LISTEN"}
         assert listening == {"127.0.0.1"}
-        stream = server.client.completions.create(model="", prompt="Hi", max_tokens=2000, stream=True, extra_body={"ignore_eos": True})
+        stream = server.client.completions.create(
+            model="", prompt="Hi", max_tokens=2000, stream=True, extra_body={"ignore_eos": True}
+        )
         server.scheduler.children()[-1].kill()
         with pytest.raises(openai.APIError) as caught:
             list(stream)
@@ -85,8 +90,10 @@ def test_whispers_word_times_cross_the_ranks():
     with ExitStack() as stack:
         flags = "--model-path", "openai/whisper-base", "--dtype", "float32"
         servers = [stack.enter_context(launch(*flags, *more)) for more in ((), ("--tp-size", 2, "--pp-size", 2))]
-        speech = spoken("The quick brown fox jumps over the lazy dog.")
-        one, four = (s.transcribe(speech, response_format="verbose_json", timestamp_granularities=["word"]) for s in servers)
+        speech = speak("The quick brown fox jumps over the lazy dog.")
+        one, four = (
+            s.transcribe(speech, response_format="verbose_json", timestamp_granularities=["word"]) for s in servers
+        )
     assert len(one.words) > 5 and four.words == one.words
 
 
