@@ -8,6 +8,7 @@ from triton.backends.compiler import GPUTarget
 
 from sgl_mm.backends.base import Activation, LinearSpec, LoraSpec, Normed, PagedLayout, bounds_of
 from sgl_mm.backends.cuda.backend import GpuBackend
+from sgl_mm.backends.int4 import Int4Weight
 
 
 class AbsentGpu:
@@ -50,6 +51,10 @@ def main():
     with backend.only_ops():
         packed = backend.pack_linear(LinearSpec(empty(2048, 2048)))
         backend.linear(Normed(backend.linear(x, packed, x), gain, gain, 1e-5), packed, x)
+    codes, zeros = empty(4096, 2048, dtype=torch.uint8), empty(4096, 16, dtype=torch.uint8)
+    packed = backend.pack_linear(LinearSpec(Int4Weight(codes, empty(4096, 16), zeros, empty(2048, dtype=torch.int64))))
+    for rows in (8, 300):
+        backend.linear(x[:rows], packed)
     attend(backend, 1, 28, 4, 128)
     attend(backend, 300, 28, 4, 128)
     attend(GpuBackend(torch.float32, backend.device), 1, 9, 3, 64)

@@ -1,15 +1,20 @@
 // Calls every kernel on fixed inputs, and prints the results, so that builds for two machines can be compared.
+// No buffer is larger than the call needs, so that scripts/sanitize sees any step past its end.
 #include <cstdio>
+#include <memory>
 
 #include "weight.h"
 
 namespace {
 
-uint32_t state = 1;
+uint32_t next_random() {
+  static uint32_t state = 1;
+  return state = state * 1664525 + 1013904223;
+}
 
 std::vector<float> randoms(size_t count) {
   std::vector<float> values(count);
-  for (float& value : values) value = int32_t(state = state * 1664525 + 1013904223) / 2147483648.f;
+  for (float& value : values) value = int32_t(next_random()) / 2147483648.f;
   return values;
 }
 
@@ -20,54 +25,98 @@ void show(const char* name, const std::vector<T>& values) {
   std::printf("\n");
 }
 
-struct Packed : Weight {
-  std::vector<Words> memory[2];
+// As float or as bf16, in no more memory than that takes.
+struct Values {
+  bool is_bf16;
+  std::vector<char> bytes;
 
-  Packed(int64_t inputs, int64_t outputs, int64_t value_bytes, bool gated, Activation activation)
-      : Weight{nullptr, nullptr, inputs, outputs, 0, value_bytes, gated, activation, 0.25f} {
-    int64_t bytes[2];
-    plan_weight(this, bytes, bytes + 1);
-    for (int i : {0, 1}) memory[i].resize(bytes[i] / sizeof(Words));
-    panels = memory[0].data(), terms = reinterpret_cast<PanelTerms*>(memory[1].data());
-    const auto matrix = randoms(2 * inputs * outputs), bias = randoms(2 * outputs);
-    pack_weight(this, matrix.data(), false, bias.data());
+  Values(bool is_bf16, const std::vector<float>& values) : is_bf16(is_bf16), bytes(values.size() * (is_bf16 ? 2 : 4)) {
+    with_type(is_bf16, [&](auto type) { convert(values.data(), reinterpret_cast<decltype(type)*>(data()), values.size()); });
+  }
+  Values(bool is_bf16, size_t count) : Values(is_bf16, std::vector<float>(count)) {}
+  char* data() { return bytes.data(); }
+
+  std::vector<float> floats() {
+    std::vector<float> values(bytes.size() / (is_bf16 ? 2 : 4));
+    with_type(is_bf16, [&](auto type) { convert(reinterpret_cast<decltype(type)*>(data()), values.data(), values.size()); });
+    return values;
   }
 };
 
-void linears() {
-  constexpr int kInputs = 301, kOutputs = 37;
-  int activation = 0;
-  for (int value_bytes : {4, 2, 1})
-    for (int rows : {1, 2, 3, 4, 5, 6, 23}) {
-      const Packed weight(kInputs, kOutputs, value_bytes, rows % 2, Activation(activation++ % 6));
-      const auto x = randoms(rows * kInputs), gains = randoms(kInputs), residual = randoms(rows * kOutputs);
-      std::vector<float> out(rows * kOutputs);
-      linear(&weight, x.data(), false, rows, out.data(), false, residual.data(), nullptr, rows % 3 ? gains.data() : nullptr, nullptr, 1e-5f);
-      show("linear", out);
+struct Packed : Weight {
+  static constexpr int kGroups = 3;
+  std::unique_ptr<void, decltype(&std::free)> memory[2] = {{nullptr, std::free}, {nullptr, std::free}};
+
+  Packed(int64_t inputs, int64_t outputs, int64_t value_bytes, bool gated, Activation activation)
+      : Weight{nullptr, nullptr, inputs, outputs, 0, value_bytes, gated, activation, 0.25f, kGroups} {
+    int64_t bytes[2], rows = outputs * (1 + gated);
+    plan_weight(this, bytes, bytes + 1);
+    for (int i : {0, 1}) {
+      void* place;
+      if (posix_memalign(&place, kCacheLine, bytes[i])) std::abort();
+      memory[i].reset(place);
     }
-  const Packed down(kInputs, 3, 2, false, Activation::kNone), up(3, kOutputs, 2, false, Activation::kNone);
+    panels = static_cast<Words*>(memory[0].get()), terms = static_cast<PanelTerms*>(memory[1].get());
+    const auto matrix = randoms(rows * inputs), bias = randoms(rows);
+    if (!has_nibbles()) {
+      pack_weight(this, Values(gated, matrix).data(), gated, bias.data());
+      return;
+    }
+    std::vector<uint8_t> codes(matrix.size());
+    std::vector<int32_t> groups(inputs);
+    std::transform(matrix.begin(), matrix.end(), codes.begin(), [](float value) { return uint8_t(7.9f * (value + 1)); });
+    for (int32_t& group : groups) group = (next_random() >> 16) % kGroups;
+    auto scales = randoms(rows * kGroups), offsets = scales;
+    for (float& scale : scales) scale /= -8;
+    pack_nibbles(this, codes.data(), scales.data(), offsets.data(), groups.data(), bias.data());
+  }
+};
+
+void linears(bool is_bf16) {
+  struct Shape {
+    int rows, inputs, outputs;
+  };
+  const Shape shapes[] = {{1, 301, 37}, {2, 301, 37}, {3, 301, 37}, {4, 301, 37}, {5, 301, 37}, {6, 301, 37},
+                          {23, 301, 37}, {40, 1, 1},  {7, 64, 64},  {200, 7, 3},  {50, 1100, 17}};
+  int activation = 0;
+  for (int value_bytes : {4, 2, 1, 0})
+    for (auto [rows, inputs, outputs] : shapes) {
+      if (is_bf16 && value_bytes == 4) continue;
+      const bool gated = rows % 2, has_norm = rows % 3 && inputs != 64;
+      const Packed weight(inputs, outputs, value_bytes, gated, Activation(activation++ % 6));
+      const auto gains = randoms(inputs), residual = randoms(rows * outputs), update = randoms(rows * outputs * (1 + gated));
+      Values x(is_bf16 && !has_norm, randoms(rows * inputs)), out(is_bf16 && gated, rows * outputs);
+      linear(&weight, x.data(), is_bf16, rows, out.data(), out.is_bf16, residual.data(), rows > 4 ? update.data() : nullptr,
+             has_norm ? gains.data() : nullptr, nullptr, 1e-5f);
+      show("linear", out.floats());
+    }
+  const Packed down(301, 3, 2, false, Activation::kNone), up(3, 37, 2, false, Activation::kNone);
   const Adapter adapter{&down, &up, 3};
   const int32_t ids[] = {0, -1, 0};
-  std::vector<float> x = randoms(3 * kInputs), out(3 * kOutputs);
-  lora(&adapter, ids, reinterpret_cast<const char*>(x.data()), false, 3, kInputs, out.data(), kOutputs);
+  std::vector<float> out(3 * 37);
+  lora(&adapter, ids, Values(is_bf16, randoms(3 * 301)).data(), is_bf16, 3, 301, out.data(), 37);
   show("lora", out);
 }
 
-// A prompt, and two decoding sequences behind a shared prefix.
-void attentions() {
-  constexpr int kTokens = 200, kHeads = 4, kKvHeads = 2, kDim = 24, kRows = 21;
-  std::vector<int32_t> slots(3 * kTokens);
+// A prompt, and two decoding sequences behind a shared prefix. Then an encoder's sequences, which have no slots.
+void attentions(bool q_is_bf16, bool kv_is_bf16, int dim) {
+  constexpr int kTokens = 200, kHeads = 4, kKvHeads = 2, kRows = 21, kRotated = 6;
+  std::vector<int32_t> slots(3 * kTokens - 50);
   for (size_t i = 0; i < slots.size(); ++i) slots[i] = i * 7 % kTokens;
   const int32_t query_bounds[] = {0, kRows - 2, kRows - 1, kRows}, key_bounds[] = {0, kTokens, 2 * kTokens, 3 * kTokens - 50};
-  for (bool is_bf16 : {false, true}) {
-    const auto qkv = randoms(kTokens * (kHeads + 2 * kKvHeads) * kDim), angles = randoms(kTokens * 16);
-    std::vector<float> q(kTokens * kHeads * kDim), k(kTokens * kKvHeads * kDim), v(k), out(kRows * kHeads * kDim);
-    rotary_kv_write(qkv.data(), angles.data(), 16, q.data(), false, k.data(), v.data(), kKvHeads * kDim, kDim, is_bf16,
-                    slots.data(), kTokens, kHeads, kKvHeads, kDim);
-    attention(q.data(), kHeads * kDim, false, k.data(), v.data(), kKvHeads * kDim, kDim, is_bf16, out.data(), query_bounds,
-              key_bounds, slots.data(), 3, kHeads, kKvHeads, kDim, true, 2.f);
-    show("attention", out);
-  }
+  const auto qkv = randoms(kTokens * (kHeads + 2 * kKvHeads) * dim), angles = randoms(kTokens * kRotated);
+  Values q(q_is_bf16, kTokens * kHeads * dim), k(kv_is_bf16, kTokens * kKvHeads * dim), v(k), all(q);
+  rotary_kv_write(qkv.data(), angles.data(), kRotated, q.data(), q_is_bf16, k.data(), v.data(), kKvHeads * dim, dim, kv_is_bf16,
+                  slots.data(), kTokens, kHeads, kKvHeads, dim);
+  Values out(q_is_bf16, kRows * kHeads * dim);
+  const char* last_rows = q.data() + q.bytes.size() - out.bytes.size();
+  attention(last_rows, kHeads * dim, q_is_bf16, k.data(), v.data(), kKvHeads * dim, dim, kv_is_bf16, out.data(), query_bounds,
+            key_bounds, slots.data(), 3, kHeads, kKvHeads, dim, true, 2.f);
+  show("attention", out.floats());
+  const int32_t bounds[] = {0, 1, 4, kTokens};
+  attention(q.data(), kHeads * dim, q_is_bf16, k.data(), v.data(), kKvHeads * dim, dim, kv_is_bf16, all.data(), bounds, bounds,
+            nullptr, 3, kHeads, kKvHeads, dim, false, 2.f);
+  show("attention", all.floats());
 }
 
 void rows_and_samples() {
@@ -75,7 +124,7 @@ void rows_and_samples() {
   std::vector<float> out(x.size()), taken(2 * 143);
   norm(x.data(), gains.data(), shifts.data(), out.data(), false, 7, 143, 1e-5f);
   show("norm", out);
-  const int32_t rows[] = {5, -1};
+  const int32_t rows[] = {6, -1};
   const int64_t tape[] = {4, int64_t(x.data()), int64_t(rows), 2, 143 * sizeof(float), int64_t(taken.data())};
   replay(tape, std::size(tape));
   show("take_rows", taken);
@@ -92,4 +141,12 @@ void rows_and_samples() {
 
 }  // namespace
 
-int main() { linears(), attentions(), rows_and_samples(); }
+int main() {
+  linears(false);
+  if (kHasBf16) linears(true);
+  for (int dim : {6, 24, 64}) {
+    attentions(false, false, dim), attentions(false, true, dim);
+    if (kHasBf16) attentions(true, true, dim);
+  }
+  rows_and_samples();
+}

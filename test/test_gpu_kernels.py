@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from devices import DEVICE, HAS_GPU
+from int4_models import random_weight
 from torch import float32
 
 from sgl_mm.backends.base import Activation, KVCache, LinearSpec, LoraSpec, Normed, PagedLayout, bounds_of
@@ -89,6 +90,17 @@ def test_linear(dtype, activation, rows, outputs, extras):
     got = backend.linear(moved(x), packed_linear(backend, *spec), moved(residual), moved(update), wide="wide" in extras)
     assert got.dtype == (float32 if "wide" in extras or "residual" in extras else dtype)
     assert_close(got, ORACLE.linear(x, packed_linear(ORACLE, *spec), residual, update), dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(0, 8, 2), (1, 7, 2), (64, 301, 258), (65, 301, 258)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_int4_linear(dtype, rows, inputs, outputs, gated):
+    backend, weight, x = GpuBackend(dtype, DEVICE), random_weight(outputs, inputs), randn(rows, inputs, dtype=dtype)
+    options = randn(outputs, dtype=dtype) if gated else None, Activation.SILU if gated else Activation.NONE, gated
+    got = backend.linear(moved(x), packed_linear(backend, weight, *options))
+    assert got.dtype == dtype
+    assert_close(got, ORACLE.linear(x, packed_linear(ORACLE, weight.dequantized(), *options)), dtype)
 
 
 @each_dtype
@@ -267,5 +279,6 @@ def test_every_kernel_compiles(architecture, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(architecture)]
     compiled = [line.split() for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
-    assert {name for name, _ in compiled} == {"_finish", "_norm", "_rotary", "_picked_product", "_attend", "_merge"}
+    kernels = {"_finish", "_norm", "_rotary", "_picked_product", "_nibble_product", "_dequantize", "_attend", "_merge"}
+    assert {name for name, _ in compiled} == kernels
     assert max(int(shared) for _, shared in compiled) <= 99 << 10  # what the smallest of these GPUs gives a program

@@ -33,6 +33,7 @@ SIGNATURES = {
     "replay": "pi",
     "plan_weight": "ppp",
     "pack_weight": "ppip",
+    "pack_nibbles": "pppppp",
     "log_total": "pip",
     "best_tokens": "piip",
     "draw_token": "pifidfdp",
@@ -53,6 +54,7 @@ class Weight(ctypes.Structure):
         ("gated", c_int64),
         ("activation", c_int64),
         ("scale", c_float),
+        ("num_groups", c_int64),
     )
 
 

@@ -10,10 +10,11 @@ from torch import Tensor, float32
 from torch.nn import functional
 
 from sgl_mm.backends.base import Activation, KVCache, LoraSpec, Normed, PagedLayout, StaticLayout
-from sgl_mm.backends.cuda.kernels import rowwise
+from sgl_mm.backends.cuda.kernels import nibbles, rowwise
 from sgl_mm.backends.cuda.kernels.lora import picked_product
 from sgl_mm.backends.cuda.plans import PlanCache, Planner, Problem
 from sgl_mm.backends.cuda.triton_attention import TritonPlan
+from sgl_mm.backends.int4 import Nibbles
 from sgl_mm.backends.reference import ReferenceBackend
 
 
@@ -83,7 +84,7 @@ class GpuBackend(ReferenceBackend):
         x, dtype = x.to(self.dtype), float32 if wide or residual is not None else self.dtype
         only_adds = packed.activation is Activation.NONE and not packed.gated and update is None
         is_bare = only_adds and residual is None and packed.scale == 1
-        if is_bare and dtype == self.dtype:
+        if is_bare and dtype == self.dtype and isinstance(packed.weight, Tensor):
             return functional.linear(x, packed.weight, packed.bias)
         product = self._product(x, packed.weight, dtype)
         if is_bare and packed.bias is None:
@@ -99,7 +100,11 @@ class GpuBackend(ReferenceBackend):
             rowwise.finish_linear(product, packed.bias, update, residual, out, packed.activation, packed.scale)
         return out
 
-    def _product(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def _product(self, x: Tensor, weight: Tensor | Nibbles, dtype: torch.dtype) -> Tensor:
+        if isinstance(weight, Nibbles):
+            if len(x) <= nibbles.FEW_ROWS:
+                return nibbles.product(x.contiguous(), weight, dtype)
+            weight = nibbles.dequantized(weight, x.dtype)
         if dtype == x.dtype or x.is_cpu:  # there torch has no wide result
             return (x @ weight.T).to(dtype)
         return torch.mm(x, weight.T, out_dtype=dtype)

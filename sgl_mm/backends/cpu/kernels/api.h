@@ -18,6 +18,10 @@ EXPORT void plan_weight(Weight* weight, int64_t* panel_bytes, int64_t* term_byte
 // Fills that memory. The rows of a gated weight's `matrix` and `bias` are the gate's, then the others.
 EXPORT void pack_weight(const Weight* weight, const void* matrix, int64_t is_bf16, const float* bias);
 
+// The same for a 4-bit weight, from a byte for each code. `scales` and `offsets` are [rows][groups].
+EXPORT void pack_nibbles(const Weight* weight, const uint8_t* codes, const float* scales, const float* offsets,
+                         const int32_t* groups, const float* bias);
+
 // out = scale * activation(x @ weight.T + bias + update) + residual. With a bf16 x, the weight is not float32.
 // With `norm_weight`, x is float32 and passes through `norm` first, which gives it the type that the flag names.
 EXPORT void linear(const Weight* weight, const void* x, int64_t x_is_bf16, int64_t rows, void* out, int64_t out_is_bf16,

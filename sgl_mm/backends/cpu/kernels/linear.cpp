@@ -1,6 +1,7 @@
 // The linear layer, with the norm before it and all that follows it.
 #include <omp.h>
 
+#include "nibbles.h"
 #include "norm.h"
 #include "rounding.h"
 #include "weight.h"
@@ -145,7 +146,9 @@ void run(const Weight& w, Input input, int64_t rows, Output out) {
     for (int64_t task = 0; task < tasks; ++task) {
       const int64_t first = task / panels * block_rows, count = std::min(block_rows, rows - first);
       const int64_t panel = task % panels;
-      multiply_panel<A, B>(w, x.data + first * x.stride, x.stride, count, w.panel(panel), sums, widened);
+      const Word* own = x.data + first * x.stride;
+      if constexpr (std::is_same_v<B, Nibble>) multiply_nibbles<A, kBlockSteps>(w, own, x.stride, count, panel, sums, widened);
+      else multiply_panel<A, B>(w, own, x.stride, count, w.panel(panel), sums, widened);
       if constexpr (std::is_same_v<B, Byte>) restore_scale<A>(sums, count, x.scales + first, w.terms[panel]);
       finish_panel(w, sums, first, count, panel, out);
     }
@@ -161,6 +164,7 @@ void linear(const Weight* w, const void* x, int64_t x_is_bf16, int64_t rows, voi
   const Output output{out, out_is_bf16 != 0, residual, update};
   if (w->value_bytes == 1) return run<Rounded, Byte>(*w, input, rows, output);
   if constexpr (kHasBf16)
-    if (x_is_bf16) return run<bf16, bf16>(*w, input, rows, output);
+    if (x_is_bf16) return (w->has_nibbles() ? run<bf16, Nibble> : run<bf16, bf16>)(*w, input, rows, output);
+  if (w->has_nibbles()) return run<float, Nibble>(*w, input, rows, output);
   with_type(w->value_bytes == 2, [&](auto type) { run<float, decltype(type)>(*w, input, rows, output); });
 }

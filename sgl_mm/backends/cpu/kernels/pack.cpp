@@ -17,15 +17,14 @@ RowScale pack_row(const Weight& w, const From* row, Floats* values, Word* out) {
 
 template <class From>
 void pack_panel(const Weight& w, const From* matrix, const float* bias, int64_t index) {
-  const int64_t steps = w.depth * w.value_bytes / sizeof(Word), row_vectors = ceil_div(w.depth, kLanes);
+  const int64_t steps = w.steps(), row_vectors = ceil_div(w.depth, kLanes);
   Floats* values = scratch(row_vectors * (1 + kLanes));
   Word* rows = reinterpret_cast<Word*>(values + row_vectors);
   PanelTerms& terms = w.terms[index] = {};
   for (int v = 0; v < kMaxVectors; ++v) {
     for (int lane = 0; lane < kLanes; ++lane) {
-      const int64_t place = v * kLanes + lane, output = index * w.panel_outputs() + place % w.panel_outputs();
-      const int64_t row = place / w.panel_outputs() * w.outputs + output;
-      if (output >= w.outputs) {
+      const int64_t row = w.row_at(index, v * kLanes + lane);
+      if (row < 0) {
         std::fill_n(rows + lane * steps, steps, 0);
         continue;
       }
@@ -38,13 +37,36 @@ void pack_panel(const Weight& w, const From* matrix, const float* bias, int64_t 
   }
 }
 
+void pack_nibble_panel(const Weight& w, const uint8_t* codes, const float* scales, const float* offsets, const float* bias,
+                       int64_t index) {
+  Word* words = reinterpret_cast<Word*>(w.panel(index));
+  GroupTerms* groups = w.group_terms(index);
+  PanelTerms& terms = w.terms[index] = {};
+  std::fill_n(words, w.steps() * kPanel, 0);
+  std::fill_n(groups, w.num_groups, GroupTerms{});
+  for (int place = 0; place < kPanel; ++place) {
+    const int64_t row = w.row_at(index, place), v = place / kLanes, lane = place % kLanes;
+    if (row < 0) continue;
+    terms.bias[v][lane] = bias ? bias[row] : 0;
+    for (int64_t group = 0, at = row * w.num_groups; group < w.num_groups; ++group, ++at)
+      groups[group].scale[v][lane] = scales[at], groups[group].offset[v][lane] = offsets[at];
+    for (int64_t first = 0; first < w.inputs; first += kPerWord<Nibble>) {
+      uint32_t word = 0;
+      for (int64_t part = 0; part < std::min<int64_t>(kPerWord<Nibble>, w.inputs - first); ++part)
+        word |= uint32_t(codes[row * w.inputs + first + part]) << 4 * part;
+      words[first / kPerWord<Nibble> * kPanel + place] = word;
+    }
+  }
+}
+
 }  // namespace
 
 void plan_weight(Weight* w, int64_t* panel_bytes, int64_t* term_bytes) {
-  const int64_t unit = w->value_bytes == 1 ? kRotation : sizeof(Word) / w->value_bytes;
+  const int64_t unit = w->value_bytes == 1 ? kRotation : w->per_word();
   w->depth = ceil_div(w->inputs, unit) * unit;
-  *panel_bytes = w->num_panels() * kPanel * w->depth * w->value_bytes;
+  *panel_bytes = w->num_panels() * kPanel * w->steps() * sizeof(Word);
   *term_bytes = w->num_panels() * sizeof(PanelTerms);
+  if (w->has_nibbles()) *term_bytes += w->num_panels() * w->num_groups * sizeof(GroupTerms) + w->depth * sizeof(int32_t);
 }
 
 void pack_weight(const Weight* w, const void* matrix, int64_t is_bf16, const float* bias) {
@@ -53,4 +75,11 @@ void pack_weight(const Weight* w, const void* matrix, int64_t is_bf16, const flo
     for (int64_t index = 0; index < w->num_panels(); ++index)
       pack_panel(*w, static_cast<const decltype(type)*>(matrix), bias, index);
   });
+}
+
+void pack_nibbles(const Weight* w, const uint8_t* codes, const float* scales, const float* offsets, const int32_t* groups,
+                  const float* bias) {
+  std::fill_n(std::copy_n(groups, w->inputs, w->groups()), w->depth - w->inputs, 0);
+#pragma omp parallel for
+  for (int64_t index = 0; index < w->num_panels(); ++index) pack_nibble_panel(*w, codes, scales, offsets, bias, index);
 }

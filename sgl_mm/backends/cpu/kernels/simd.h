@@ -235,6 +235,9 @@ Floats* scratch(size_t vectors) {
     char bytes[kCacheLine];
   };
   thread_local std::vector<Line> lines;
+#ifdef __SANITIZE_ADDRESS__
+  lines = std::vector<Line>();  // or room left from a larger call would hide an overrun
+#endif
   lines.resize(std::max<size_t>(lines.size(), ceil_div(vectors * sizeof(Floats), kCacheLine)));
   return reinterpret_cast<Floats*>(lines.data());
 }
