@@ -180,7 +180,7 @@ def test_harmless_fields_pass(server):
         ({"media_io_kwargs": {"image": {}}}, "media_io_kwargs"),
         ({"response_format": {"type": "json_schema", "json_schema": {}}}, "response_format"),
         ({"guided_json": 5}, "guided_json"),
-        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

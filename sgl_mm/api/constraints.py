@@ -21,6 +21,10 @@ def read_grammar(manager: TokenizerManager, body: GenerationRequest) -> Grammar 
     param, kind, value = given[0]
     if len(given) > 1:
         raise RequestError(f"{param} and {given[1][0]} can't both shape the reply.", param=param)
+    return make_grammar(manager, param, kind, value)
+
+
+def make_grammar(manager: TokenizerManager, param: str, kind: GrammarKind, value: Any) -> Grammar:
     text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
     if len(text) > (limit := manager.args.max_grammar_kb) * 1024:
         raise RequestError(f"{param} is over {limit} KB, the limit of --max-grammar-kb.", param=param)

@@ -1,7 +1,11 @@
 """From a request's messages to a conversation and its media."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
+
+import msgspec
 
 from sgl_mm.api.schemas import ChatOptions, ContentPart, Document, HeldPart, Link, Message
 from sgl_mm.errors import RequestError
@@ -14,7 +18,7 @@ from sgl_mm.tokenizer.media_part import MediaPart
 
 def read_messages(manager: TokenizerManager, messages: Sequence[Message]) -> tuple[list[Turn], list[MediaPart]]:
     turns, media = [], []
-    for position, message in enumerate(messages):
+    for position, message in _in_order_of_calls(messages):
         content: list[str | Modality] = []
         for index, wire_part in enumerate(message.content):
             part = _read_part(manager, wire_part, f"messages[{position}].content[{index}]")
@@ -22,7 +26,11 @@ def read_messages(manager: TokenizerManager, messages: Sequence[Message]) -> tup
                 media.append(part)
             content.append(part.modality if isinstance(part, MediaPart) else part)
         extras = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-        turns.append(Turn("system" if message.role == "developer" else message.role, content, extras))
+        if message.tool_calls and message.role != "assistant":
+            param = f"messages[{position}].tool_calls"
+            raise RequestError(f"{param}: only the assistant calls tools.", param=param)
+        calls = [(call.function.name, _respaced(call.function.arguments)) for call in message.tool_calls]
+        turns.append(Turn("system" if message.role == "developer" else message.role, content, extras, calls))
     return turns, media
 
 
@@ -31,7 +39,8 @@ def read_conversation(
 ) -> tuple[Conversation, list[MediaPart]]:
     turns, parts = read_messages(manager, messages)
     add_prompt = options.add_generation_prompt and not options.continue_final_message
-    return Conversation(turns, add_prompt, options.continue_final_message, options.chat_template_kwargs), parts
+    tools = [tool.function.model_dump(exclude={"strict"}, exclude_none=True) for tool in options.shown_tools]
+    return Conversation(turns, add_prompt, options.continue_final_message, options.chat_template_kwargs, tools), parts
 
 
 def describe_media(parts: Sequence[MediaPart], media: Sequence[ProcessedMedium]) -> dict[str, list[Any]]:
@@ -47,6 +56,27 @@ def describe_media(parts: Sequence[MediaPart], media: Sequence[ProcessedMedium])
         "warnings": [f"{p.param}: {m.warning}." for p, m in pairs if m.warning],
     }
     return {name: entries for name, entries in fields.items() if entries}
+
+
+def _in_order_of_calls(messages: Sequence[Message]) -> Iterator[tuple[int, Message]]:
+    """A prompt has no ids, so only their order tells the model which result belongs to which call."""
+    ranks: dict[str | None, int] = {}
+    for is_result, group in groupby(enumerate(messages), lambda entry: entry[1].role == "tool"):
+        entries = list(group)
+        if is_result:
+            entries.sort(key=lambda entry: ranks.get(entry[1].tool_call_id, len(ranks)))
+        else:
+            ranks = {call.id: rank for rank, call in enumerate(entries[-1][1].tool_calls)}
+        yield from entries
+
+
+def _respaced(arguments: str | dict[str, Any]) -> str:
+    """As templates write them. What is no JSON stays, so that the model sees its mistake."""
+    try:
+        value = msgspec.json.decode(arguments or "{}") if isinstance(arguments, str) else arguments
+        return json.dumps(value, ensure_ascii=False)
+    except (msgspec.DecodeError, RecursionError):
+        return str(arguments)
 
 
 def _read_part(manager: TokenizerManager, part: ContentPart, param: str) -> str | MediaPart:

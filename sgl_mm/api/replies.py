@@ -40,7 +40,7 @@ class Reply(ABC):
 
     @abstractmethod
     def describe(self, delta: Delta) -> Json:
-        """The route's own fields of a choice."""
+        """The route's own fields of a choice. It sees each delta once."""
 
     def opening(self, choice: Choice) -> Json | None:
         """What a stream sends for a choice before its first text."""
@@ -66,7 +66,7 @@ class Reply(ABC):
             yield {**head, "choices": [], "usage": _usage(choices, options.n)}
 
     def _entry(self, delta: Delta) -> Json:
-        entry = {"index": delta.choice.index, **self.describe(delta), "finish_reason": delta.choice.finish_reason}
+        entry = {"index": delta.choice.index, "finish_reason": delta.choice.finish_reason, **self.describe(delta)}
         if self._options.return_token_ids:
             entry["token_ids"] = [token.id for token in delta.tokens]
         return entry

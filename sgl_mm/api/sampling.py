@@ -11,6 +11,7 @@ from sgl_mm.api.constraints import read_grammar
 from sgl_mm.api.schemas import GenerationRequest
 from sgl_mm.configs import GenerationConfig
 from sgl_mm.errors import RequestError, context_length_error
+from sgl_mm.grammar.messages import Grammar
 from sgl_mm.multimodal.binding import Prompt
 from sgl_mm.sampling_params import SamplingParams
 from sgl_mm.tokenizer.generation import Choice, TextOptions
@@ -27,6 +28,13 @@ class Scoring(NamedTuple):
     logprob_ids: Sequence[int] = ()
 
 
+class Shape(NamedTuple):
+    """Takes the place of the request's own grammar."""
+
+    grammar: Grammar | None
+    markers: Sequence[str] = ()  # stay in the text, even if they are special tokens
+
+
 def make_choices(
     manager: TokenizerManager,
     body: GenerationRequest,
@@ -37,10 +45,12 @@ def make_choices(
     scoring: Scoring,
     aborted: asyncio.Future[None] | None = None,
     first_index: int = 0,
+    shape: Shape | None = None,
 ) -> list[Choice]:
     """`n` for each prompt. A limit that the request gave must fit the context; a default is cut to fit."""
     keep_stop = body.include_stop_str_in_output or body.no_stop_trim
-    options, grammar = TextOptions(body.stop, keep_stop, body.skip_special_tokens), read_grammar(manager, body)
+    grammar, markers = shape or Shape(read_grammar(manager, body))
+    options = TextOptions(body.stop, keep_stop, body.skip_special_tokens, markers)
     shared = _shared_params(manager, body, scoring, ends=bool(grammar) or not body.ignore_eos)
     context = manager.capacity.context_length
     if grammar:  # a structured reply that is cut short is of no use

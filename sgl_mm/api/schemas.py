@@ -1,39 +1,16 @@
 """The bodies of OpenAI's routes. Unknown fields pass, unless they are known to change the answer."""
+# ruff: noqa: RUF012  # pydantic copies defaults
 
-import re
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 
-from sgl_mm.errors import RequestError
+from sgl_mm.api.tools.schemas import Tool, ToolCall, ToolChoice
+from sgl_mm.api.validation import Many, OneOrMany
+from sgl_mm.api.validation import Schema as Schema
+from sgl_mm.api.validation import parse as parse
 
-T = TypeVar("T")
 MAX_TOP_LOGPROBS = 20
-_UNION_MEMBER = re.compile(r"str|bool|(constrained-)?int|[A-Z][a-z]+[A-Za-z]*|.*\[.*")
-OneOrMany = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
-
-
-class _UnsupportedError(ValueError):
-    def __init__(self, name: str) -> None:
-        super().__init__("this field would change the answer, and is not supported")
-        self.name = name
-
-
-class Schema(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-    # Fields of OpenAI's and of other servers that we don't implement, each with the values that ask for nothing.
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        fields = {name: value for name, value in fields.items() if value is not None}  # null means unset
-        for name in fields.keys() & cls.unsupported.keys():
-            if fields[name] not in ([], "", *cls.unsupported[name]):
-                raise _UnsupportedError(name)
-        return fields
 
 
 class StreamOptions(Schema):
@@ -67,7 +44,7 @@ class StructuredOutputs(Schema):
     schema_given: JsonSchema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Many[str] | None = None
     grammar: str | None = None
 
 
@@ -101,7 +78,7 @@ class GenerationRequest(Schema):
     repetition_penalty: float | None = Field(default=None, ge=0.001, le=1000)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     stop: OneOrMany[Annotated[str, Field(max_length=1024)]] = Field(default=[], max_length=64)
-    stop_token_ids: list[int] = []
+    stop_token_ids: Many[int] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     no_stop_trim: bool = False  # SGLang's name for the same
@@ -115,7 +92,7 @@ class GenerationRequest(Schema):
     structured_outputs: Annotated[StructuredOutputs, BeforeValidator(_or_unset)] = StructuredOutputs()
     json_schema: Annotated[JsonSchema | None, BeforeValidator(_or_none)] = None
     guided_json: Annotated[JsonSchema | None, BeforeValidator(_or_none)] = None
-    guided_choice: Annotated[list[str] | None, BeforeValidator(_or_none)] = None
+    guided_choice: Annotated[Many[str] | None, BeforeValidator(_or_none)] = None
     regex: _Text = None
     guided_regex: _Text = None
     ebnf: _Text = None
@@ -158,7 +135,7 @@ class ContentPart(Schema):
     image_url: Annotated[Link | None, BeforeValidator(_as_url)] = None
     video_url: Annotated[Link | None, BeforeValidator(_as_url)] = None
     audio_url: Annotated[Link | None, BeforeValidator(_as_url)] = None
-    video: str | list[str] | None = None
+    video: str | Many[str] | None = None
     input_audio: InputAudio | None = None
     image_embeds: str | None = None
     audio_embeds: str | None = None
@@ -178,12 +155,13 @@ def _as_parts(content: Any) -> Any:
 
 
 class Message(Schema):
-    unsupported = dict.fromkeys(("audio", "function_call", "images", "tool_calls"), ())
+    unsupported = dict.fromkeys(("audio", "function_call", "images"), ())
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[ContentPart], BeforeValidator(_as_parts)] = []
+    content: Annotated[Many[ContentPart], BeforeValidator(_as_parts)] = []
     name: str | None = None
     tool_call_id: str | None = None
+    tool_calls: Many[ToolCall] = []
 
 
 class ChatOptions(Schema):
@@ -193,27 +171,39 @@ class ChatOptions(Schema):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: dict[str, Any] = {}
+    tools: Many[Tool] = []
+
+    @property
+    def shown_tools(self) -> list[Tool]:
+        return self.tools
 
 
 class ChatRequest(GenerationRequest, ChatOptions):
     unsupported = {
         **GenerationRequest.unsupported,
-        **dict.fromkeys(("audio", "chat_template", "documents", "functions", "tools", "web_search_options"), ()),
-        **dict.fromkeys(("function_call", "tool_choice"), ("none", "auto")),
+        **dict.fromkeys(("audio", "chat_template", "documents", "functions", "web_search_options"), ()),
+        "function_call": ("none", "auto"),
         **dict.fromkeys(("add_special_tokens", "echo"), (False,)),
         "modalities": (["text"],),
     }
 
-    messages: list[Message] = Field(min_length=1)
+    messages: Many[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(default=None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    @property
+    def shown_tools(self) -> list[Tool]:
+        """A model that is shown tools may write a call, whatever it is told."""
+        return [] if self.tool_choice == "none" else self.tools
 
 
 class CompletionRequest(GenerationRequest):
     unsupported = {**GenerationRequest.unsupported, "suffix": ()}
 
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
     echo: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     add_special_tokens: bool = True
@@ -235,8 +225,8 @@ class EmbeddingRequest(Schema):
     }
 
     model: str = ""
-    input: str | list[StrictInt] | list[str] | list[list[StrictInt]] | list[EmbeddingInput] | None = None
-    messages: list[Message] = []
+    input: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]] | Many[EmbeddingInput] | None = None
+    messages: Many[Message] = []
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     add_special_tokens: bool = True
@@ -270,30 +260,8 @@ class TranscriptionRequest(Schema):
     temperature: float = Field(default=0, ge=0, le=2)
     seed: int | None = None
     stream: bool = False
-    timestamp_granularities: list[Literal["word", "segment"]] = []
+    timestamp_granularities: Many[Literal["word", "segment"]] = []
     max_line_width: int = Field(default=42, ge=8, le=1000)
     max_line_count: int = Field(default=2, ge=1, le=10)
     max_cue_seconds: float = Field(default=7, ge=2, le=60)
     cache_salt: str | None = None
-
-
-S = TypeVar("S", bound=Schema)
-
-
-def parse(schema: type[S], body: bytes) -> S:
-    try:
-        return schema.model_validate_json(body)
-    except ValidationError as invalid:
-        # Each member of a union fails. The one that got furthest was meant, and its name is no field.
-        errors = invalid.errors(include_input=False)
-        own = (
-            ([step for step in error["loc"] if not _UNION_MEMBER.fullmatch(str(step))], error)
-            for error in errors
-            if error["loc"][:1] == errors[0]["loc"][:1]
-        )
-        steps, error = max(own, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type")))
-        if isinstance(cause := error.get("ctx", {}).get("error"), _UnsupportedError):
-            steps.append(cause.name)
-        param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
-        problem = str(cause) if isinstance(cause, _UnsupportedError) else error["msg"]
-        raise RequestError(f"{param or 'The body'}: {problem}.", param=param or None) from None

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 Schema = dict[str, Any]
+# With one way to space it, a reply can't be endless whitespace, and more of it is forced.
+SPACING: Schema = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _HOLD_ONE = ("items", "additionalItems", "additionalProperties")
 _HOLD_A_LIST = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _HOLD_A_MAP = ("properties", "patternProperties", "$defs", "definitions")

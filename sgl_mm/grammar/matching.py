@@ -4,12 +4,15 @@ import json
 from functools import cache, lru_cache
 from itertools import takewhile
 from pathlib import Path
+from typing import Any, cast
 
+import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from, regex_to_lark
 from tokenizers import Tokenizer
 
-from sgl_mm.grammar.json_schema import narrowed
-from sgl_mm.grammar.messages import Advance, Grammar, Guidance
+from sgl_mm.grammar.json_schema import SPACING, narrowed
+from sgl_mm.grammar.messages import Advance, CallRules, Grammar, Guidance
+from sgl_mm.grammar.tool_calls import calls_grammar
 
 CACHED_GRAMMARS = 64
 LONGEST_ERROR = 400
@@ -31,11 +34,12 @@ class Compiler:
 
     def _compile(self, grammar: Grammar) -> LLMatcher:
         if grammar.kind == "json_schema":
-            # With one way to space it, a reply can't be endless whitespace, and more of it is forced.
-            definition = LLMatcher.grammar_from_json_schema(
-                json.dumps(narrowed(json.loads(grammar.text))),
-                defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-            )
+            schema = json.dumps(narrowed(json.loads(grammar.text)))
+            definition = LLMatcher.grammar_from_json_schema(schema, defaults=cast(Any, SPACING))
+        elif grammar.kind == "tool_calls":
+            tokenizer, rules = self._tokenizer(grammar.end_ids), msgspec.json.decode(grammar.text, type=CallRules)
+            lark = calls_grammar(rules, lambda lark: not LLMatcher.validate_grammar_with_warnings(lark, tokenizer)[0])
+            definition = grammar_from("lark", lark)
         elif grammar.kind == "regex":
             # Each regex library has its own idea of the digits and letters beyond ASCII.
             definition = grammar_from("lark", f"start: /{regex_to_lark(grammar.text, use_ascii='dws')}/")

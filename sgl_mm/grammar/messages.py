@@ -1,15 +1,36 @@
 """What the scheduler and the grammar process say to each other."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
-GrammarKind = Literal["json_schema", "regex", "choice", "grammar"]
+GrammarKind = Literal["json_schema", "regex", "choice", "grammar", "tool_calls"]
+
+
+class ToolRule(msgspec.Struct, frozen=True):
+    name: str
+    parameters: dict[str, Any]
+    strict: bool
+
+
+class CallRules(msgspec.Struct, frozen=True):
+    """A reply with tool calls. Unless one is required, the reply may be `answer`'s JSON instead, or else any text."""
+
+    tools: list[ToolRule]
+    required: bool
+    answer: Any
+    opening: str
+    prefix: str
+    separator: str | None  # None allows one call
+    suffix: str
+    arguments_key: str
+    markers: dict[str, int]  # those that are tokens of their own
+    text_tokens: list[int]  # the added tokens that free text may hold
 
 
 class Grammar(msgspec.Struct, frozen=True):
     kind: GrammarKind
-    text: str  # JSON for a schema or a list of choices
+    text: str  # JSON for a schema, a list of choices or CallRules
     param: str  # the field that it came from, for errors
     end_ids: tuple[int, ...]  # allowed where the grammar is complete
 

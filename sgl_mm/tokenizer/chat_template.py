@@ -1,7 +1,8 @@
 """Renders a conversation with the model's own chat template."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +13,14 @@ from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import RequestError, StartupError
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.multimodal.processor import Processor
+from sgl_mm.tokenizer.call_format import TOOL_MARKERS, ToolSupport, probe_tools
 from sgl_mm.tokenizer.control_tokens import ControlTokens
+from sgl_mm.tokenizer.conversation import Conversation as Conversation
+from sgl_mm.tokenizer.conversation import Turn as Turn
+from sgl_mm.tokenizer.tool_turns import forms_of
 from sgl_mm.tokenizer.vocabulary import Vocabulary
 
 _PROBE = "sgl-mm probe"
-
-
-@dataclass(frozen=True)
-class Turn:
-    role: str
-    content: Sequence[str | Modality]  # a medium's place is marked by its modality
-    extras: Mapping[str, Any] = field(default_factory=dict)  # such as `name`
-
-
-@dataclass(frozen=True)
-class Conversation:
-    turns: Sequence[Turn]
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    variables: Mapping[str, Any] = field(default_factory=dict)
 
 
 def read_template(checkpoint: Checkpoint, override: str | None) -> str | None:
@@ -68,28 +58,62 @@ class ChatTemplate:
         named = {*vocabulary.named_tokens.values(), *stop_tokens}
         markers = [token for token in vocabulary.special_tokens.values() if token in written or token in named]
         media = [*processor.placeholders.values(), *processor.fill_tokens.values(), *processor.markup_tokens]
-        self.control_tokens = ControlTokens(vocabulary, [*markers, *media])
+        self._added_tokens = set(vocabulary.added_tokens.values())
+        self.control_tokens = ControlTokens(vocabulary, [*markers, *media], self._added_tokens & {*TOOL_MARKERS})
+
+    @cached_property
+    def tool_support(self) -> ToolSupport:
+        return probe_tools(self._try_render, self._added_tokens)
 
     def render(self, conversation: Conversation) -> str:
         """Users' text comes out quoted: encode the result with `control_tokens`."""
-        quote = self.control_tokens.quote
-        messages = [
-            {**quote(dict(turn.extras)), "role": turn.role, "content": self._content(turn.content)}
-            for turn in conversation.turns
-        ]
-        options = {
-            "add_generation_prompt": conversation.add_generation_prompt,
-            "continue_final_message": conversation.continue_final_message,
-        }
+        chat = self._quoted(conversation)
         try:
-            return self._render(messages, options | quote(dict(conversation.variables)))
+            return self._render_with_tools(chat) if chat.uses_tools else self._render_chat(chat)
         except Exception as error:  # a template can raise anything on a conversation that it doesn't expect
             raise RequestError(f"The chat template refused the messages: {error}", param="messages") from None
 
-    def _content(self, content: Sequence[str | Modality]) -> str | list[dict[str, str]]:
-        parts = self.control_tokens.quote(list(content) or [""])
+    def _quoted(self, chat: Conversation) -> Conversation:
+        uses_tools = chat.uses_tools
+
+        def quote(value: Any) -> Any:
+            return self.control_tokens.quote(value, tool_markers=uses_tools)
+
+        turns = [
+            Turn(turn.role, quote(list(turn.content)), quote(dict(turn.extras)), quote(list(turn.calls)))
+            for turn in chat.turns
+        ]
+        return replace(chat, turns=turns, variables=quote(dict(chat.variables)), tools=quote(list(chat.tools)))
+
+    def _render_with_tools(self, chat: Conversation) -> str:
+        """In the first form that the template neither refuses nor loses a medium of."""
+        media = sum(isinstance(part, Modality) for turn in chat.turns for part in turn.content)
+        problem: Exception = ValueError("it leaves out some of the media")
+        for form in forms_of(chat, self.tool_support):
+            try:
+                text = self._render_chat(form, as_strings=self.tool_support.needs_strings)
+            except Exception as error:
+                problem = error
+                continue
+            if sum(map(text.count, set(self._processor.placeholders.values()))) == media:
+                return text
+        raise problem
+
+    def _render_chat(self, chat: Conversation, *, as_strings: bool = False) -> str:
+        messages = [
+            {**turn.extras, "role": turn.role, "content": self._content(turn.content, as_strings)}
+            for turn in chat.turns
+        ]
+        options = {
+            "add_generation_prompt": chat.add_generation_prompt,
+            "continue_final_message": chat.continue_final_message,
+        }
+        return self._render(messages, options | dict(chat.variables))
+
+    def _content(self, content: Sequence[str | Modality], as_string: bool) -> str | list[dict[str, str]]:
+        parts = content or [""]
         is_plain = len(parts) == 1 and isinstance(parts[0], str)
-        if not self._takes_parts or (is_plain and self._takes_strings):
+        if as_string or not self._takes_parts or (is_plain and self._takes_strings):
             return self._processor.part_separator.join(map(self._text, parts))
         return [
             {"type": part.value} if part in self._known else {"type": "text", "text": self._text(part)}
@@ -106,9 +130,11 @@ class ChatTemplate:
 
     def _probe(self, content: object, roles: list[str]) -> str:
         """What the template writes for a made-up dialogue; nothing if it refuses."""
-        messages = [{"role": role, "content": content} for role in roles]
+        return self._try_render([{"role": role, "content": content} for role in roles], {})
+
+    def _try_render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         try:
-            return self._render(messages, {"add_generation_prompt": True})
+            return self._render(messages, {"add_generation_prompt": True, **variables})
         except TemplateSyntaxError as error:
             raise StartupError(f"The chat template has an error in line {error.lineno}: {error.message}") from error
         except Exception:

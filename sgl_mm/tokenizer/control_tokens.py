@@ -26,25 +26,41 @@ def _any_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
-class ControlTokens:
-    def __init__(self, vocabulary: Vocabulary, tokens: Iterable[str]) -> None:
-        self._vocabulary, self._marker = vocabulary, _secret()
-        guarded, added = {token for token in tokens if len(token) > 1}, set(vocabulary.added_tokens.values())
-        self._aliases = {token: _secret() for token in guarded & added}  # the rest are spelled with ordinary tokens
-        self._token = re.compile(_any_of(self._aliases))
-        self._first_character = re.compile(f"(?={_any_of(guarded)}).", re.DOTALL)  # one may lie inside another
-        self._beginnings = tuple({token[:end] for token in guarded for end in range(1, len(token))})
+class _Guard:
+    def __init__(self, tokens: set[str], marker: str) -> None:
+        self._marker = marker
+        self._first_character = re.compile(f"(?={_any_of(tokens)}).", re.DOTALL)  # one may lie inside another
+        self._beginnings = tuple({token[:end] for token in tokens for end in range(1, len(token))})
 
     def quote(self, value: Any) -> Any:
-        """Quotes every string in a JSON value."""
         match value:
             case str():
                 return self._quote_text(value)
-            case list():
+            case list() | tuple():
                 return [self.quote(entry) for entry in value]
             case dict():
                 return {self.quote(key): self.quote(entry) for key, entry in value.items()}
         return value
+
+    def _quote_text(self, text: str) -> str:
+        text = self._first_character.sub(lambda match: match[0] + self._marker, text)
+        # The next part could complete a token that this one begins, even after the template trims it.
+        body = text.rstrip()
+        return body + self._marker + text[len(body) :] if body.endswith(self._beginnings) else text
+
+
+class ControlTokens:
+    def __init__(self, vocabulary: Vocabulary, tokens: Iterable[str], tool_markers: Iterable[str] = ()) -> None:
+        self._vocabulary, self._marker = vocabulary, _secret()
+        usual, added = {token for token in tokens if len(token) > 1}, set(vocabulary.added_tokens.values())
+        guarded = usual.union(tool_markers)
+        self._aliases = {token: _secret() for token in guarded & added}  # the rest are spelled with ordinary tokens
+        self._token = re.compile(_any_of(self._aliases))
+        self._usual, self._with_tools = _Guard(usual, self._marker), _Guard(guarded, self._marker)
+
+    def quote(self, value: Any, *, tool_markers: bool = False) -> Any:
+        """Quotes every string in a JSON value. A prompt that describes its tools by hand needs their markers."""
+        return (self._with_tools if tool_markers else self._usual).quote(value)
 
     def encode(self, rendered: str) -> list[int]:
         if self._marker not in rendered:
@@ -52,12 +68,6 @@ class ControlTokens:
         text = self._token.sub(lambda match: self._aliases[match[0]], rendered).replace(self._marker, "")
         tokenizer, true_ids = self._renamed_tokenizer
         return [true_ids.get(token_id, token_id) for token_id in encode(tokenizer, text)]
-
-    def _quote_text(self, text: str) -> str:
-        text = self._first_character.sub(lambda match: match[0] + self._marker, text)
-        # The next part could complete a token that this one begins, even after the template trims it.
-        body = text.rstrip()
-        return body + self._marker + text[len(body) :] if body.endswith(self._beginnings) else text
 
     @cached_property
     def _renamed_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:

@@ -1,6 +1,6 @@
 """Turns a reply's tokens into text as they come, with no half characters and no part of a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sgl_mm.tokenizer.vocabulary import Vocabulary
 
@@ -11,14 +11,17 @@ _LONGEST_WINDOW = 64  # keeps a run of invalid bytes from costing more with ever
 
 
 class Detokenizer:
-    def __init__(self, vocabulary: Vocabulary, before: Sequence[int], *, skip_special_tokens: bool) -> None:
-        self._vocabulary, self._skip = vocabulary, skip_special_tokens
+    def __init__(
+        self, vocabulary: Vocabulary, before: Sequence[int], *, skip_special_tokens: bool, kept: Collection[str] = ()
+    ) -> None:
+        """The special tokens in `kept` are never skipped."""
+        self._vocabulary, self._skip, self._kept = vocabulary, skip_special_tokens, kept
         self._window = list(before[-_CONTEXT_TOKENS:])
         self._given = len(self._decode(self._window).rstrip(_BROKEN))  # characters of the window's text
 
     def add(self, token: int) -> str:
-        if self._skip and token in self._vocabulary.special_tokens:
-            return ""
+        if self._skip and (special := self._vocabulary.special_tokens.get(token)):
+            return special if special in self._kept else ""
         self._window.append(token)
         text = self._decode(self._window)
         # Broken characters at the end may yet be completed. Some decoders give one for each byte.

@@ -16,6 +16,7 @@ class TextOptions:
     stop: Sequence[str] = ()
     keep_stop: bool = False
     skip_special_tokens: bool = True
+    kept_tokens: Sequence[str] = ()  # special, but needed to read the reply
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self._keep_stop = options.keep_stop
         self._detokenizer = Detokenizer(
-            vocabulary, job.prompt.input_ids, skip_special_tokens=options.skip_special_tokens
+            vocabulary, job.prompt.input_ids, skip_special_tokens=options.skip_special_tokens, kept=options.kept_tokens
         )
         self._stop_strings = StopStrings(options.stop, keep_stop=options.keep_stop)
 

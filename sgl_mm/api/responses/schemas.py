@@ -1,0 +1,83 @@
+"""The body of /v1/responses. It takes chat's extensions for sampling and caching too."""
+# ruff: noqa: RUF012  # pydantic copies defaults
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from sgl_mm.api.schemas import MAX_TOP_LOGPROBS, GenerationRequest
+from sgl_mm.api.validation import Many, Schema
+
+Json = dict[str, Any]
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
+
+
+Parts = Annotated[Many[Json], BeforeValidator(_as_parts)]
+
+
+class Item(Schema):
+    """A message, a function's call or its output. Each kind reads its own fields."""
+
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Parts = []
+    call_id: str = ""
+    name: str | None = None
+    arguments: str = ""
+    output: Parts = []
+
+
+class Typed(Schema):
+    """A tool, or a choice of tools. Chat's schema checks the other fields."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+
+
+class Choice(Typed):
+    tools: Many[Typed] = []
+
+
+class TextFormat(Schema):
+    model_config = ConfigDict(extra="allow")
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class Text(Schema):
+    format: TextFormat = TextFormat()
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+class ResponsesRequest(GenerationRequest):
+    unsupported = {
+        **GenerationRequest.unsupported,
+        **dict.fromkeys(("chat_template", "context_management", "moderation", "prompt"), ()),
+        "background": (False,),
+        "continue_final_message": (False,),
+        "n": (1,),
+        "truncation": ("disabled",),
+    }
+
+    input: Annotated[Many[Item], BeforeValidator(_as_items)] = []
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(default=None, ge=0)
+    tools: Many[Typed] = []
+    tool_choice: Literal["none", "auto", "required"] | Choice = "auto"
+    parallel_tool_calls: bool = True
+    text: Text = Text()
+    include: Many[str] = []
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    metadata: Json = {}
+    chat_template_kwargs: Json = {}
+    mm_processor_kwargs: Json = {}
+    # Refused, with advice.
+    previous_response_id: str | None = None
+    conversation: str | Json | None = None

@@ -1,0 +1,46 @@
+"""Tools and their calls, as chat requests spell them."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from sgl_mm.api.validation import Many, Schema
+
+
+class Function(Schema):
+    name: str = Field(pattern=r"^[\w.:/ -]+$", max_length=256)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(Schema):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class CalledFunction(Schema):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Schema):
+    type: Literal["function"] = "function"
+    id: str = ""
+    function: CalledFunction
+
+
+class AllowedTools(Schema):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many[Tool] = Field(min_length=1)
+
+
+class NamedChoice(Schema):
+    """Its content is in the field that `type` names."""
+
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedChoice
