@@ -1,9 +1,9 @@
 """Builds a prompt's token ids from text and media."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import accumulate, islice
 
 from sgl_mm.errors import RequestError, check_token_ids, context_length_error
 from sgl_mm.multimodal.binding import Binder, Lora, Prompt
@@ -13,6 +13,8 @@ from sgl_mm.runner.plan import Capacity
 from sgl_mm.tokenizer.chat_template import ChatTemplate, Conversation
 from sgl_mm.tokenizer.raw_prompt import RawMedia, RawPlacer, count_mismatch
 from sgl_mm.tokenizer.vocabulary import Vocabulary
+
+PROBE_CHARACTERS = 1 << 15
 
 
 class PromptBuilder:
@@ -74,7 +76,8 @@ class PromptBuilder:
         conversation, media = _page_by_page(conversation, media)
         rest, counts = iter(media), (sum(isinstance(p, Modality) for p in turn.content) for turn in conversation.turns)
         media = self._processor.arrange([list(islice(rest, count)) for count in counts])
-        text = self._insert_markup(template.render(conversation), media)
+        self._check_length(text := template.render(conversation), template.control_tokens.encode)
+        text = self._insert_markup(text, media)
         return self._bind(template.control_tokens.encode(text), media, salt, lora)
 
     def from_raw(
@@ -88,16 +91,19 @@ class PromptBuilder:
     ) -> Prompt:
         if isinstance(given, list):
             return self._bind(*self._raw.in_ids(given, media or {}), salt, lora)
-        self._check_length(given)
+        self._check_length(given, self._vocabulary.encode)
         text, ordered = self._raw.in_text(given, media or {})
         return self._bind(self._vocabulary.encode(text, add_special_tokens=add_special_tokens), ordered, salt, lora)
 
-    def _check_length(self, text: str) -> None:
-        if len(text) > self._max_characters:
-            raise context_length_error(self._capacity.context_length, f"the prompt has {len(text)} characters")
+    def _check_length(self, text: str, encode: Callable[[str], list[int]]) -> None:
+        """A suspiciously long text is counted a piece at a time, until it is far past the context."""
+        limit = self._capacity.context_length
+        pieces = range(0, len(text), PROBE_CHARACTERS) if len(text) > 6 * limit else ()
+        counts = accumulate(len(encode(text[at : at + PROBE_CHARACTERS])) for at in pieces)
+        if len(text) > self._max_characters or any(count > 2 * limit for count in counts):
+            raise context_length_error(limit, f"the prompt has {len(text)} characters")
 
     def _insert_markup(self, text: str, media: Sequence[ProcessedMedium]) -> str:
-        self._check_length(text)
         found = self._placeholder.findall(text)
         if found != [self._placeholders[medium.modality] for medium in media]:
             raise count_mismatch(len(found), len(media))
