@@ -12,7 +12,12 @@ export async function ask(history, text, attachments, { detail, ...sampling }, s
   showTurns(question, answer);
 
   const message = { role: "user", content: [] };
-  const reply = {};
+  const reply = { text: "" };
+  let frame = null; // a quick model sends many tokens between two frames, and a layout for each would lock the page
+  const paint = () => {
+    frame = null;
+    following(() => (words.textContent = reply.text));
+  };
   try {
     message.content = await Promise.all(attachments.map((attachment) => attachment.part(detail)));
     if (text) message.content.push({ type: "text", text });
@@ -24,16 +29,18 @@ export async function ask(history, text, attachments, { detail, ...sampling }, s
       reply.usage = chunk.usage;
       reply.warnings = chunk.warnings;
       reply.ending = chunk.choices[0]?.finish_reason ?? reply.ending;
-      following(() => words.append(chunk.choices[0]?.delta.content ?? ""));
+      reply.text += chunk.choices[0]?.delta.content ?? "";
+      frame ??= requestAnimationFrame(paint);
     }
   } catch (error) {
-    if (!signal.aborted || !words.textContent) {
+    if (!signal.aborted || !reply.text) {
       question.remove();
       answer.remove();
       throw error;
     }
   }
-  history.push(message, { role: "assistant", content: words.textContent });
+  history.push(message, { role: "assistant", content: reply.text });
+  paint();
   answer.ariaBusy = "false";
   following(() => answer.append(summary(reply), ...(reply.warnings ?? []).map(warning)));
 }

@@ -178,7 +178,9 @@ document.onkeydown = (event) => {
   if (event.key === "Escape") running?.abort();
 };
 
-const takeFiles = guarded((event) => byId("composer").hidden || attach([...(event.clipboardData ?? event.dataTransfer).files]));
+const takeFiles = guarded(async ({ clipboardData, dataTransfer }) => {
+  if (!byId("composer").hidden) await attach([...(clipboardData ?? dataTransfer).files]);
+});
 document.onpaste = (event) => {
   if (event.clipboardData.files.length) takeFiles(event);
 };
