@@ -94,7 +94,9 @@ class EncoderServers:
                 "The encoder %s failed: %s", url, reply.text[:300] if reply else str(error) or type(error).__name__
             )
         if not (reply and reply.status_code in (400, 413, 429, 500)):  # those concern one item
-            self._resting_until[url] = time.monotonic() + REST_SECONDS
+            self._resting_until[url] = time.monotonic() + (
+                max(self._timeout, REST_SECONDS) if isinstance(error, TimeoutError) else REST_SECONDS
+            )
 
     def _check(self, http: httpx2.Client, url: str) -> None:
         try:
