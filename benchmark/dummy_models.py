@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 Json = dict[str, Any]
 _MARKS = ["<image>", "<fake_token_around_image>", "<global-img>"]
 _MARKS += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+_MARKS.append("<|audio|>")
 IMAGE_TOKEN = 256
 _TEMPLATE = (
     "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
@@ -54,6 +55,18 @@ def write_vision_model(folder: Path, *, small: bool) -> Json:
     }
     sizes = {"size": {"longest_edge": 4 * tile}, "max_image_size": {"longest_edge": tile}}
     return _write(folder, config, preprocessor_config=sizes)
+
+
+def write_audio_model(folder: Path) -> Json:
+    """A small Ultravox."""
+    tower = {"d_model": 32, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 48}
+    config = {
+        "architectures": ["UltravoxModel"],
+        "text_config": _SMALL_DECODER,
+        "audio_config": tower,
+        "hidden_size": 48,
+    }
+    return _write(folder, config)
 
 
 def _write(folder: Path, config: Json, **others: Json) -> Json:

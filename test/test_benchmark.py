@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def test_the_benchmark_gives_every_figure(server):
     command = [sys.executable, "-m", "benchmark", "--url", server.url, "--rounds", "1", "--seed", "0"]
@@ -15,3 +17,21 @@ def test_the_gpu_benchmark_gives_every_figure_with_small_models():
     table = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
     ratios = [float(line.split("|")[4]) for line in table.splitlines()[2:]]
     assert len(ratios) == 3 and min(ratios) > 0
+
+
+def test_a_screenshot_conversation_encodes_no_tile_twice(smolvlm):
+    command = [sys.executable, "-m", "benchmark.conversation", "--model-path", smolvlm, "--max-pixels", "4096"]
+    table = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    every, last_three = ([int(cell) for cell in line.split("|")[2:5]] for line in table.splitlines()[2:])
+    assert (every[0], last_three[0]) == (5 * sum(range(1, 21)), 5 * (1 + 2 + 18 * 3))
+    for _, distinct, encoded in every, last_three:
+        assert 5 + 17 * 2 <= distinct == encoded < 5 * 18
+
+
+@pytest.mark.thorough
+def test_the_scaling_benchmark_gives_every_figure():
+    table = subprocess.check_output(
+        [sys.executable, "-m", "benchmark.scaling"], cwd=Path(__file__).parents[1], text=True
+    )
+    ratios = [float(line.split("|")[5]) for line in table.splitlines()[2:]]
+    assert len(ratios) == 10 and min(ratios) > 0
