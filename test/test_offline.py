@@ -113,6 +113,8 @@ def test_a_batch_reports_bad_lines_and_resumes_after_a_kill(smolvlm, tmp_path):
     lines = [request_line(f"row {n}", messages=user(str(n)), max_tokens=150, ignore_eos=True) for n in range(24)]
     lines[3:3] = ["{not json", "", "{not json", lines[0], request_line("refused", messages=[])]
     lines += [request_line("vector", "/v1/embeddings", input="a"), request_line("lost", "/v1/nowhere")]
+    lines += [request_line("response", "/v1/responses", input="a", max_output_tokens=16)]
+    lines += [request_line("encoded", "/v1/encode", input=[image_part(PHOTO)])]
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text("\n".join(lines))
     command = [sys.executable, "-m", "sgl_mm.run_batch", "-i", source, "-o", target, "--model-path", smolvlm]
@@ -123,12 +125,13 @@ def test_a_batch_reports_bad_lines_and_resumes_after_a_kill(smolvlm, tmp_path):
     target.write_bytes(target.read_bytes()[: len(kept) + 40])  # as if the kill had torn a row
 
     second = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "25 of 30 requests succeeded" in second.stderr and "30/30" in second.stderr
+    assert "27 of 32 requests succeeded" in second.stderr and "32/32" in second.stderr
     assert "Line 31: The line is no request" in second.stderr
     assert target.read_bytes().startswith(kept)
     rows = list(map(json.loads, target.read_text().split("\n")[:-1]))
     good = {row["custom_id"]: row["response"]["body"] for row in rows if row["error"] is None}
-    assert (len(rows), set(good)) == (30, {"vector", *(f"row {n}" for n in range(24))})
+    assert (len(rows), set(good)) == (32, {"vector", "response", "encoded", *(f"row {n}" for n in range(24))})
+    assert (good["response"]["object"], good["encoded"]["data"][0]["type"]) == ("response", "image_embeds")
     assert good["row 7"]["usage"]["completion_tokens"] == 150
     assert sorted(row["error"]["line"] for row in rows if row["error"]) == [4, 6, 7, 8, 31]
 
