@@ -89,7 +89,7 @@ def test_a_conversation_about_a_pasted_picture_by_keyboard(page, server):
     first, second = (page.get_by_role("article", name="Model").nth(index) for index in range(2))
     expect(first).to_contain_text(re.compile(r"First token in [\d.]+ m?s"))
     wanted = server.chat(user(PHOTO, "What?"), {"ignore_eos": False}, max_tokens=6, temperature=0)
-    assert first.locator(".text").text_content() == wanted.choices[0].message.content
+    assert first.locator(".text").text_content() == wanted.choices[0].message.content.lstrip()
 
     assert [message["role"] for message in say(page, "Why?")["messages"]] == ["user", "assistant", "user"]
     expect(second).to_contain_text("from the cache")
@@ -145,6 +145,25 @@ def test_a_reply_shows_as_it_streams_and_escape_stops_it(page, server):
     page.keyboard.press("Escape")
     expect(page.get_by_role("article", name="Model")).to_contain_text("Stopped")
     expect(page.get_by_role("button", name="Send")).to_be_visible()
+
+
+def test_a_chat_model_that_hears_can_transcribe_without_word_times(page, server):
+    def transcribe(route):
+        if b"timestamp_granularities" in route.request.post_data_buffer:
+            route.fulfill(status=400, json={"error": {"message": "No words.", "param": "timestamp_granularities"}})
+        else:
+            route.fulfill(json={"duration": 1, "language": "unknown", "segments": [{"start": 65, "text": MARKUP}]})
+
+    info = {"takes_prompts": True, "transcribes": True, "has_audio_understanding": True}
+    page.route("**/model_info", lambda route: route.fulfill(json=info))
+    page.route("**/v1/audio/transcriptions", transcribe)
+    answer_with(page, {"choices": [{"delta": {"content": "Noise."}}]}, "[DONE]")
+    visit(page, server)
+    hand_over(page, "drop", "talk.wav", "audio/wav", audio_file(sound(0, 1600)))
+    page.get_by_role("button", name="Transcribe").press("Enter")
+    expect(page.get_by_role("article").get_by_role("button")).to_have_text("01:05" + MARKUP)
+    hand_over(page, "drop", "film.mp4", "video/mp4", b"its sound track is what is sent")
+    assert [part["type"] for part in say(page, "")["messages"][0]["content"]] == ["audio_url"]
 
 
 def test_whisper_behind_a_key_shows_a_transcript_against_the_audio(page):

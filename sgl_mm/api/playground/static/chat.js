@@ -16,7 +16,7 @@ export async function ask(history, text, attachments, { detail, ...sampling }, s
   let frame = null; // a quick model sends many tokens between two frames, and a layout for each would lock the page
   const paint = () => {
     frame = null;
-    following(() => (words.textContent = reply.text));
+    following(() => (words.textContent = reply.text.trimStart()));
   };
   try {
     message.content = await Promise.all(attachments.map((attachment) => attachment.part(detail)));

@@ -35,7 +35,7 @@ function hint() {
     return can.transcripts ? "Drop, paste or record speech to get its transcript." : "This server only encodes media.";
   }
   const tip = "Then ask a second question, and see how much of it comes from the cache.";
-  return can.media ? `Drop or paste ${describeKinds(kinds)}, and ask about it. ${tip}` : `Ask something. ${tip}`;
+  return can.media ? `Drop or paste ${describeKinds(kinds)}, and ask. ${tip}` : `Ask something. ${tip}`;
 }
 
 function render() {
