@@ -84,6 +84,14 @@ class Video:
     seconds: float
 
 
+@dataclass(frozen=True)
+class LiveAudio:
+    """How an encoder takes sound as it arrives: in pieces, each of which sees those before it."""
+
+    piece_samples: int
+    positions: int  # a stream restarts rather than reach so many; a piece's `cost` is its number of them
+
+
 class Processor:
     """Takes text only; a family adds its modalities. Methods run in worker threads, and may raise RequestError."""
 
@@ -99,6 +107,7 @@ class Processor:
         self.settings: Mapping[Modality, Settings] = {}  # the defaults
         self.frame_sampling = FrameSampling()
         self.cross_attends = False  # then a fill token stays one token, and says from where on its piece is seen
+        self.live_audio: LiveAudio | None = None
         self.takes_prompts = True  # false where only the transcription routes can build one
 
     def adapter(self, modalities: Collection[Modality]) -> str | None:
@@ -119,6 +128,10 @@ class Processor:
 
     def process_audio(self, samples: np.ndarray) -> ProcessedMedium:
         """From float32 mono at 16 kHz."""
+        raise NotImplementedError
+
+    def process_live_audio(self, samples: np.ndarray) -> Piece | None:
+        """From a stream's next piece; None if it is too short for a token. Its rows go to `place_embeddings`."""
         raise NotImplementedError
 
     def place_embeddings(self, modality: Modality, rows: np.ndarray, grid: tuple[int, int] | None) -> ProcessedMedium:

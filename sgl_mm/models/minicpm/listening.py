@@ -22,7 +22,7 @@ class Listener:
 
     def hear(self, clips: Sequence[np.ndarray]) -> list[ProcessedMedium]:
         """Tokens are counted for each clip, and the recording's rows are dealt to them in order."""
-        counts = [(-(-len(clip) // HOP) + 1) // 2 // self._pool for clip in clips]
+        counts = [*map(self._tokens, clips)]
         if not all(counts):
             raise RequestError(
                 f"the audio is too short: it needs more than {(2 * self._pool - 2) * HOP} samples at 16 kHz"
@@ -50,10 +50,17 @@ class Listener:
             media.append(ProcessedMedium(Modality.AUDIO, markup, behind, samples=clip))
         return media
 
+    def hear_live(self, samples: np.ndarray) -> Piece | None:
+        """The spectrogram sees only this piece."""
+        return self._piece(samples, [tokens]) if (tokens := self._tokens(samples)) else None
+
     def place(self, rows: np.ndarray) -> ProcessedMedium:
         spans = [min(self._span, len(rows) - at) for at in range(0, len(rows), self._span)]
         pieces = (Piece.of_embeddings(rows, spans),) * len(spans)
         return ProcessedMedium(Modality.AUDIO, (START + FILL + END) * len(spans), pieces)
+
+    def _tokens(self, clip: np.ndarray) -> int:
+        return (-(-len(clip) // HOP) + 1) // 2 // self._pool
 
     def _piece(self, samples: np.ndarray, spans: list[int]) -> Piece:
         frames, whole = -(-len(samples) // HOP), self._window * 2 * self._pool

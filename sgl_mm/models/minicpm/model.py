@@ -13,7 +13,7 @@ from sgl_mm.models.minicpm.config import ImageConfig, MiniCPMConfig
 from sgl_mm.models.minicpm.resampler import Resampler
 from sgl_mm.models.towers.pixels import Normalizer
 from sgl_mm.models.towers.siglip import SiglipTower
-from sgl_mm.models.towers.whisper import Mask, WhisperTower
+from sgl_mm.models.towers.whisper import Mask, Stream, WhisperTower
 from sgl_mm.multimodal.items import MultimodalDataItem
 
 
@@ -41,8 +41,16 @@ class MiniCPMModel(Model):
 
     def get_audio_feature(self, items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
         """The publisher clamps the encoder's stream against float16's overflow. Ours is float32, and needs no clamp."""
-        mels, pool = self.features(items), self.config.audio_pool_step
-        encoded = self.apm(mels, [self._block_causal((len(mel) + 1) // 2) for mel in mels])
+        mels = self.features(items)
+        return self._project(self.apm(mels, [self._block_causal((len(mel) + 1) // 2) for mel in mels]), items)
+
+    def get_live_feature(self, item: MultimodalDataItem, state: Stream | None) -> tuple[Tensor, Stream]:
+        assert item.live
+        stream, (mel,) = state or self.apm.open_stream(), self.features([item])
+        return self._project([self.apm.extend(stream, mel, item.live.position)], [item])[0], stream
+
+    def _project(self, encoded: Sequence[Tensor], items: Sequence[MultimodalDataItem]) -> Sequence[Tensor]:
+        pool = self.config.audio_pool_step
         kept = torch.cat([rows[: item.num_tokens * pool] for rows, item in zip(encoded, items, strict=True)])
         pooled = self.audio_projection_layer(kept).unflatten(0, (-1, pool)).mean(1)
         return pooled.split([item.num_tokens for item in items])

@@ -11,11 +11,12 @@ from PIL import Image
 
 from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.media.image import channels_first, cut_tiles, resize
+from sgl_mm.media.spectrogram import SAMPLE_RATE
 from sgl_mm.models.minicpm.config import ImageConfig, MiniCPMConfig
 from sgl_mm.models.minicpm.listening import END, FILL, START, Listener
 from sgl_mm.models.minicpm.slicing import Slicer
 from sgl_mm.multimodal.items import Modality
-from sgl_mm.multimodal.processor import Piece, ProcessedMedium, Processor, Video, tile_embeddings
+from sgl_mm.multimodal.processor import LiveAudio, Piece, ProcessedMedium, Processor, Video, tile_embeddings
 from sgl_mm.multimodal.settings import TileSettings
 
 NUMBER = "<image_id>{}</image_id>"
@@ -45,6 +46,7 @@ class MiniCPMProcessor(Processor):
         modalities = [Modality.IMAGE, Modality.VIDEO]
         if config.audio_config:
             self._listener = Listener(config.audio_config, config.audio_pool_step, config.audio_block)
+            self.live_audio = LiveAudio(SAMPLE_RATE, config.audio_config.max_source_positions)
             self.templates = {Modality.AUDIO: AUDIO_TEMPLATE}
             modalities.append(Modality.AUDIO)
         self.placeholders = {kind: f"(<{kind.value}>./</{kind.value}>)" for kind in modalities}
@@ -77,6 +79,10 @@ class MiniCPMProcessor(Processor):
     def process_audio(self, samples: np.ndarray) -> ProcessedMedium:
         assert self._listener
         return self._listener.hear([samples])[0]
+
+    def process_live_audio(self, samples: np.ndarray) -> Piece | None:
+        assert self._listener
+        return self._listener.hear_live(samples)
 
     def place_embeddings(self, modality: Modality, rows: np.ndarray, grid: tuple[int, int] | None) -> ProcessedMedium:
         if modality is Modality.AUDIO and self._listener:

@@ -1,12 +1,14 @@
 """Whisper's audio encoder, for spectrograms of any length up to its window."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sgl_mm.backends.base import Activation, Backend, PagedLayout, bounds_of
+from sgl_mm.backends.base import Activation, Backend, KVCache, PagedLayout, bounds_of
 from sgl_mm.configs import WhisperConfig
 from sgl_mm.layers.attention import EncoderAttention
 from sgl_mm.layers.embedding import Embedding
@@ -15,6 +17,14 @@ from sgl_mm.layers.norm import LayerNorm
 
 NORM_EPS = 1e-5
 Mask = Sequence[tuple[int, int]]  # for each run of a clip's rows: their number, and how many of its first rows they see
+
+
+@dataclass
+class Stream:
+    """Each layer's keys and values of the sound so far. A position is its own slot."""
+
+    caches: list[KVCache]
+    length: int = 0
 
 
 class WhisperBlock(nn.Module):
@@ -41,11 +51,18 @@ class WhisperEncoderLayer(WhisperBlock):
     def forward(self, x: Tensor, sequences: Tensor | PagedLayout) -> Tensor:
         return self.feed_forward(self.self_attn(self.self_attn_layer_norm.fused(x), x, sequences))
 
+    def extend(self, x: Tensor, cache: KVCache, slots: Tensor, layout: PagedLayout) -> Tensor:
+        attention, backend = self.self_attn, self.self_attn.backend
+        qkv = attention.qkv_proj(self.self_attn_layer_norm.fused(x), wide=True)
+        q = backend.rotary_kv_write(qkv, qkv.new_empty(len(qkv), 0), cache, slots)
+        attended = backend.cross_attention(q.flatten(1), cache, layout, attention.scale)
+        return self.feed_forward(attention.out_proj(attended, x))
+
 
 class WhisperTower(nn.Module):
     def __init__(self, backend: Backend, config: WhisperConfig) -> None:
         super().__init__()
-        width = config.d_model
+        self._backend, self._config, width = backend, config, config.d_model
         self.conv1 = Linear(backend, (config.num_mel_bins, 3), width, bias=True, activation=Activation.GELU)
         self.conv2 = Linear(backend, (width, 3), width, bias=True, activation=Activation.GELU)
         self.embed_positions = Embedding(config.max_source_positions, width)
@@ -69,9 +86,26 @@ class WhisperTower(nn.Module):
             x = layer(x, sequences)
         return self.layer_norm(x, wide=True).split(lengths)
 
-    def _embed(self, mel: Tensor) -> Tensor:
+    def open_stream(self) -> Stream:
+        config, heads = self._config, self._config.encoder_attention_heads
+        shape = config.max_source_positions, heads, config.d_model // heads
+        return Stream([self._backend.allocate_kv(*shape) for _ in self.layers])
+
+    def extend(self, stream: Stream, mel: Tensor, start: int) -> Tensor:
+        """A piece sees all of itself, and the stream's first `start` positions. The convolutions see only the piece."""
+        stop = start + (len(mel) + 1) // 2
+        if not 0 <= start <= stream.length or stop > self._config.max_source_positions:
+            raise ValueError(f"the positions {start}:{stop} can't follow the {stream.length} of a stream")
+        x, layout = self._embed(mel, start), PagedLayout.of([stop - start], [stop], torch.arange(stop))
+        slots = torch.arange(start, stop, dtype=torch.int32, device=x.device)
+        for layer, cache in zip(self.layers, stream.caches, strict=True):
+            x = cast(WhisperEncoderLayer, layer).extend(x, cache, slots, layout)
+        stream.length = stop
+        return self.layer_norm(x, wide=True)
+
+    def _embed(self, mel: Tensor, start: int = 0) -> Tensor:
         windows = _windows_of_three(self.conv1(_windows_of_three(mel, stride=1)), stride=2)
-        return self.conv2(windows, self.embed_positions(torch.arange(len(windows))))
+        return self.conv2(windows, self.embed_positions(torch.arange(start, start + len(windows))))
 
 
 def _windows_of_three(x: Tensor, stride: int) -> Tensor:

@@ -1,0 +1,38 @@
+"""From a stream of bare samples, cut anywhere, to float32 at 16 kHz."""
+
+from typing import Any
+
+import av
+import numpy as np
+
+from sgl_mm.media.spectrogram import SAMPLE_RATE
+
+_CODECS = {"audio/pcm": "pcm_s16le", "audio/pcmu": "pcm_mulaw", "audio/pcma": "pcm_alaw"}
+
+
+class PcmStream:
+    """Mono, as 16-bit little-endian samples or as G.711."""
+
+    def __init__(self, media_type: str, rate: int) -> None:
+        self._codec: Any = av.CodecContext.create(_CODECS[media_type], "r")
+        self._codec.sample_rate, self._codec.layout = rate, "mono"
+        self._width = 2 if media_type == "audio/pcm" else 1
+        self._resampler: Any = None
+        self._half_sample = b""
+
+    def decode(self, data: bytes) -> np.ndarray:
+        data = self._half_sample + data
+        whole = len(data) - len(data) % self._width
+        self._half_sample = data[whole:]
+        self._resampler = self._resampler or av.AudioResampler("flt", "mono", SAMPLE_RATE)
+        frames = self._codec.decode(av.Packet(data[:whole])) if whole else []  # an empty packet would end the stream
+        return _joined([out for frame in frames for out in self._resampler.resample(frame)])
+
+    def drain(self) -> np.ndarray:
+        """The millisecond or so that the resampler holds back. The stream may then start anew."""
+        resampler, self._resampler, self._half_sample = self._resampler, None, b""
+        return _joined(resampler.resample(None) if resampler else [])
+
+
+def _joined(frames: list[Any]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.float32), *(frame.to_ndarray()[0] for frame in frames if frame)])
