@@ -1,6 +1,7 @@
 """Tools and /v1/responses, through the clients that agents use. They all talk to our server alone."""
 
 import asyncio
+import base64
 import json
 import os
 from typing import Literal
@@ -10,6 +11,7 @@ import openai
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
+from pdf_files import pdf
 from support import image_part, noise, user
 from tiny_models import EOS, IMAGE
 
@@ -187,6 +189,20 @@ def test_a_streamed_response_and_its_replay(server):
 
 def test_text_format(server):
     assert isinstance(server.client.responses.parse(model="any", input="Hi", text_format=Click).output_parsed, Click)
+
+
+def test_input_file_is_chats_file(server):
+    file = {
+        "filename": "a.pdf",
+        "file_data": base64.b64encode(pdf(b"", b"", b"")).decode(),
+        "max_pages": 2,
+        "pages": "2-3",
+    }
+    chat = server.chat(user({"type": "file", "file": file}), max_tokens=1)
+    content, extra = [{"type": "input_file", **file}], {"return_token_ids": True}
+    response = respond(server, input=[{"role": "user", "content": content}], max_output_tokens=1, extra_body=extra)
+    assert response.prompt_token_ids == chat.prompt_token_ids
+    assert [entry["part"] for entry in response.media] == ["input[0].content[0]"] * 2
 
 
 def said(*parts):
