@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 
 from sgl_mm.api.tools.schemas import Tool, ToolCall, ToolChoice
-from sgl_mm.api.validation import Many, OneOrMany
+from sgl_mm.api.validation import Many
+from sgl_mm.api.validation import OneOrMany as OneOrMany
 from sgl_mm.api.validation import Schema as Schema
 from sgl_mm.api.validation import parse as parse
 

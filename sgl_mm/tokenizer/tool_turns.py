@@ -58,7 +58,8 @@ def _with_calls_as_text(turn: Turn, calls: CallFormat) -> list[Turn]:
     if calls.separator:
         contents = [_joined([turn.content, [calls.write(turn.calls)]], "\n")]
     else:
-        contents = [_joined([turn.content], ""), *([calls.write([call])] for call in turn.calls)]
+        contents = [_joined([turn.content], "")]
+        contents += [[calls.write([call])] for call in turn.calls]
     return [Turn(turn.role, content, turn.extras) for content in contents if content]
 
 
