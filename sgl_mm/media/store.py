@@ -17,11 +17,12 @@ class MediaStore:
 
     def __init__(self, megabytes: int) -> None:
         self._files: PinnedLRU[bytes] = PinnedLRU(megabytes * MEGABYTE)
-        self._secret = secrets.token_bytes(32)  # so that nobody can ask for a file without having sent it
+        # So that nobody can ask for a file without having sent it. Replicas share it, to give a file one URL.
+        self.secret = secrets.token_bytes(32)
 
     async def put(self, data: bytes) -> str:
         """Its URL. A file that doesn't fit is not kept, as if it had been dropped at once."""
-        url = f"{self.SCHEME}:{await asyncio.to_thread(lambda: blake3(data, key=self._secret).hexdigest())}"
+        url = f"{self.SCHEME}:{await asyncio.to_thread(lambda: blake3(data, key=self.secret).hexdigest())}"
         if len(data) + _ENTRY_BYTES <= self._files.budget:
             self._files.add(url.encode(), data, len(data) + _ENTRY_BYTES)
             self._files.touch(url.encode())

@@ -1,0 +1,1 @@
+"""Replicas of the whole server behind one port, on Ray Serve."""

@@ -1,0 +1,59 @@
+"""The Ray Serve application. A Serve config names `build`, with the server's flags as its `args`."""
+
+import secrets
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+from ray.serve.handle import DeploymentHandle
+from starlette.types import ASGIApp
+
+from sgl_mm.errors import StartupError
+from sgl_mm.replicas.ingress import Ingress
+from sgl_mm.replicas.replica import Replica
+from sgl_mm.replicas.router import AffinityRouter
+from sgl_mm.server_args import ServerArgs
+
+_OTHER_CALLS = 256  # beyond a full queue, so that a replica's own 429 and its health routes get through
+_INGRESS_REQUESTS = 100_000
+_HEALTH_CHECK_SECONDS = 2
+
+
+def build(settings: dict[str, Any]) -> serve.Application:
+    args = ServerArgs.of(settings)
+    for name in ("host", "port", "ray_address", "nnodes"):
+        if name in settings:
+            raise StartupError(f"{name} can't be set in a Serve config: Ray decides where a replica runs and listens.")
+    args.check_scaling()
+    ingress = serve.deployment(
+        serve.ingress()(_IngressDeployment),
+        name="Ingress",
+        max_ongoing_requests=_INGRESS_REQUESTS,
+        graceful_shutdown_timeout_s=args.drain_timeout,
+    )
+    return ingress.bind(args, replicas(args))
+
+
+def replicas(args: ServerArgs, **resources: float) -> serve.Application:
+    deployment = serve.deployment(
+        Replica,
+        name="Replica",
+        num_replicas=args.dp_size,
+        ray_actor_options=resources,
+        max_ongoing_requests=args.max_running_requests + args.max_queued_requests + _OTHER_CALLS,
+        request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),
+        health_check_period_s=_HEALTH_CHECK_SECONDS,
+        graceful_shutdown_wait_loop_s=0.2,
+        graceful_shutdown_timeout_s=args.drain_timeout,
+        max_constructor_retry_count=1,
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+    )
+    return deployment.bind(args, secrets.token_bytes(32))
+
+
+class _IngressDeployment:
+    def __init__(self, args: ServerArgs, replicas: DeploymentHandle[Any]) -> None:
+        self._ingress = Ingress(args, replicas)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._ingress.app

@@ -1,0 +1,122 @@
+"""The ASGI app in front of the replicas. It passes each request on, and tries again while nothing was sent."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, closing, suppress
+from typing import Any
+
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sgl_mm.api.access import AllowOrigins, RequireKey
+from sgl_mm.api.bodies import BodyBudget
+from sgl_mm.api.playground import PLAYGROUND_PATHS
+from sgl_mm.api.request_log import ID_HEADER
+from sgl_mm.api.transcriptions import WARNING_HEADER
+from sgl_mm.errors import RequestError
+from sgl_mm.replicas.bodies import Body
+from sgl_mm.replicas.broadcast import MERGERS, broadcast
+from sgl_mm.replicas.messages import Call, Route, portable
+from sgl_mm.replicas.reply import Reply
+from sgl_mm.replicas.tunnel import REPLICA_HEADER, ReplicaLost, Tunnel
+from sgl_mm.server_args import ServerArgs
+
+TRIES = 3
+WAIT_SECONDS, HEALTH_WAIT_SECONDS = 120, 10  # for a replica, when none is up
+_WAITING_FRAMES = 64
+_OPEN_PATHS = frozenset({"/health", *PLAYGROUND_PATHS})
+
+
+class Ingress:
+    def __init__(self, args: ServerArgs, replicas: DeploymentHandle[Any]) -> None:
+        self._args, self._replicas = args, replicas
+        self._open: set[asyncio.Timeout] = set()
+        # The replicas check all this too. Here it keeps us from holding a body that they would refuse.
+        app: ASGIApp = BodyBudget(self._respond, args)
+        if args.api_key:
+            app = RequireKey(app, args.api_key, _OPEN_PATHS)
+        self.app = AllowOrigins(app, args.allowed_origins, [ID_HEADER, "retry-after", WARNING_HEADER, REPLICA_HEADER])
+
+    def fail_open_requests(self) -> None:
+        while self._open:
+            self._open.pop().reschedule(0)
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return
+        reply = Reply(send)
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._open.add(deadline)
+                try:
+                    await (self._http if scope["type"] == "http" else self._websocket)(scope, receive, reply.send)
+                finally:
+                    self._open.discard(deadline)
+        except TimeoutError:
+            await reply.fail(scope, receive, RequestError("The server is shutting down.", status=503))
+        except RequestError as error:
+            await reply.fail(scope, receive, error)
+
+    async def _http(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def cancel_on_disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            responding.cancel()
+
+        with closing(Body(self._args)) as body:
+            if scope["method"] == "POST" and scope["path"] not in _OPEN_PATHS:
+                await body.read(Request(scope, receive))
+            if scope["path"] in MERGERS and scope["method"] in ("GET", "POST"):
+                await broadcast(self._replicas, Call(portable(scope), body.first), send)
+                return
+            responding = asyncio.create_task(self._forward(scope, body, send))
+            watching = asyncio.create_task(cancel_on_disconnect())
+            try:
+                await asyncio.wait([responding])
+            finally:
+                watching.cancel()
+                responding.cancel()
+            if not responding.cancelled():
+                responding.result()
+
+    async def _forward(self, scope: Scope, body: Body, send: Send) -> None:
+        failed: frozenset[str] = frozenset()
+        wait_seconds = HEALTH_WAIT_SECONDS if scope["path"] == "/health" else WAIT_SECONDS
+        for tries_left in reversed(range(TRIES)):
+            tunnel = Tunnel(self._replicas, Route(body.keys, failed), Call(portable(scope), body.first))
+            has_sent = False
+            try:
+                async with aclosing(tunnel.exchange(body.rest(), wait_seconds)) as messages:
+                    async for message in messages:
+                        if message.get("status") == 503 and tries_left:
+                            raise ReplicaLost
+                        has_sent = True
+                        await send(message)
+                return
+            except ReplicaLost:
+                if has_sent or not tries_left:
+                    raise
+                failed |= {tunnel.replica}
+
+    async def _websocket(self, scope: Scope, receive: Receive, send: Send) -> None:
+        frames: asyncio.Queue[Message] = asyncio.Queue(_WAITING_FRAMES)
+
+        async def read() -> None:
+            while (message := await receive())["type"] != "websocket.disconnect":
+                await frames.put(message)
+            await frames.put(message)
+
+        async def batches() -> AsyncGenerator[list[Message], None]:
+            while True:
+                yield [await frames.get(), *(frames.get_nowait() for _ in range(frames.qsize()))]
+
+        tunnel = Tunnel(self._replicas, Route(), Call(portable(scope), await receive()))
+        reading = asyncio.create_task(read())
+        try:
+            async with aclosing(tunnel.exchange(batches(), WAIT_SECONDS)) as messages:
+                with suppress(OSError):  # the client has left
+                    async for message in messages:
+                        await send(message)
+        finally:
+            reading.cancel()

@@ -1,0 +1,84 @@
+"""--dp-size and --ray-address: the replicas run on Ray Serve, and this process is their ingress."""
+
+import importlib.util
+import logging
+import os
+import re
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import uuid
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from sgl_mm.checkpoint import Checkpoint
+from sgl_mm.errors import StartupError
+from sgl_mm.launch_server import _bind
+from sgl_mm.models.registry import family_of
+from sgl_mm.replicas.cluster import join_ray, replica_resources
+from sgl_mm.replicas.janitor import Janitor, remove_application
+from sgl_mm.replicas.local_ray import start_local_ray
+from sgl_mm.server_args import ServerArgs
+
+logger = logging.getLogger(__name__)
+_LONGEST_FOLDER = 20  # Ray's sockets lie deep in it, and a socket's path has room for about 100 bytes
+
+
+def serve_replicas(args: ServerArgs) -> int:
+    if not importlib.util.find_spec("ray"):
+        raise StartupError("--dp-size and --ray-address need Ray Serve: install sgl-mm with its `ray` extra.")
+    if not args.ray_address:  # a cluster's nodes may have files that this host lacks
+        family_of(Checkpoint.open(args.model_path))
+    name = f"sgl_mm-{uuid.uuid4().hex[:8]}"
+    with closing(_bind(args.host, args.port)) as listener, ExitStack() as stack:
+        try:
+            _connect(args, name, stack)
+            return _deploy_and_serve(args, name, listener)
+        except KeyboardInterrupt:
+            return 0
+
+
+def _connect(args: ServerArgs, name: str, stack: ExitStack) -> None:
+    if args.ray_address:
+        stack.callback(Janitor("application", join_ray(args.ray_address), name).dismiss)
+        stack.callback(remove_application, name)
+    else:
+        too_deep = len(tempfile.gettempdir().encode()) > _LONGEST_FOLDER
+        folder = tempfile.mkdtemp(prefix="sgl_mm-", dir="/tmp" if too_deep else None)
+        stack.callback(Janitor("folder", folder).dismiss)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        if not too_deep:
+            os.environ["TMPDIR"] = folder  # so that a killed replica's files go with it
+        address = start_local_ray(Path(folder))
+        stack.callback(sys.modules["ray"].shutdown)
+        logger.info("Started Ray at %s. Its logs are in %s until the server stops.", address, folder)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # in place of Ray's, until the server has its own
+
+
+def _deploy_and_serve(args: ServerArgs, name: str, listener: socket.socket) -> int:
+    # Imported only now, since Ray reads its settings from the environment on import.
+    import ray
+    from ray import serve
+
+    from sgl_mm.replicas.application import replicas
+    from sgl_mm.replicas.ingress import Ingress
+    from sgl_mm.replicas.server import IngressServer
+
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    application = replicas(args, **replica_resources(args, nodes, ray.available_resources()))
+    logger.info("Loading %s in %d replica(s).", args.model_path, args.dp_size)
+    # Serve's own proxy would take in a whole body before we could look at its key or its size.
+    serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
+    try:
+        handle = serve.run(application, name=name, route_prefix=None)
+    except RuntimeError as error:
+        reason = re.search(r"StartupError: (.*)", str(error))
+        raise StartupError(reason[1] if reason else str(error)) from None
+    text = handle.greeting.remote(listener.getsockname()[1]).result()
+    IngressServer(Ingress(args, handle), args, lambda: print(text, flush=True)).run_until_stopped(listener)
+    if not args.ray_address:
+        remove_application(name)  # before Ray goes, so that the replicas' last lines reach the log
+    return 0

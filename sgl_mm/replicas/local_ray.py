@@ -1,0 +1,81 @@
+"""Starts a Ray of our own. Whoever gets into a Ray can run code, so it listens on loopback alone. It calls nobody."""
+
+import inspect
+import logging
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from sgl_mm.errors import StartupError
+from sgl_mm.host import cpu_quota
+
+# Ray reads these when it is imported, and its processes inherit them.
+ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_SETTINGS = {
+    **ON_LOOPBACK,
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",  # or any other program would take the replicas' cores
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+}
+_AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")
+_WAIT_FOR_PARENT = "import os; os.read(0, 1)"
+
+
+def start_local_ray(folder: Path) -> str:
+    """Its address. Ray has no settings for what is replaced here. If it renames one of them, nothing starts."""
+    if "ray" in sys.modules:
+        raise StartupError("Ray was imported before a local one could be confined to loopback.")
+    os.environ.update(_SETTINGS)
+    import ray
+    from ray._private.services import start_raylet
+    from ray._raylet import persist_port
+
+    def start_raylet_with_ports(*args: Any, **options: Any) -> Any:
+        """It would wait 15 s for its agents to tell their ports and then die, as on a busy machine it often does."""
+        given = inspect.signature(start_raylet).bind(*args, **options).arguments
+        for name in _AGENT_PORTS:
+            persist_port(given["session_dir"], given["node_id"], name, -1)  # none
+        return start_raylet(*args, **options | {"runtime_env_agent_port": _free_port()})
+
+    with (
+        # Even with the dashboard and the statistics off, this process would ask the clouds' metadata addresses.
+        mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch("ray._private.node.Node.start_monitor"),  # the autoscaler of nodes
+        mock.patch("ray._private.services.start_raylet", start_raylet_with_ports),
+        mock.patch("ray._private.services._build_python_executable_command_memory_profileable", _python_for),
+    ):
+        context = ray.init(
+            "local",
+            num_cpus=_cores(),
+            resources={"TPU": 0},  # a TPU that Ray found would be looked up at a metadata address
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=str(folder),
+        )
+    return context.address_info["gcs_address"]
+
+
+def _python_for(component: str, *_: object, **__: object) -> list[str]:
+    """What Ray puts before a script. A node needs a process as the dashboard's agent, so it gets an idle one."""
+    return [sys.executable, "-u", *(["-c", _WAIT_FOR_PARENT] if component == "dashboard_agent" else [])]
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _cores() -> int:
+    """As torch counts them: a second thread on a core gains nothing."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cpu_quota()
+    return min(cpu_quota(), allowed, psutil.cpu_count(logical=False) or allowed)
