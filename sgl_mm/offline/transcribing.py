@@ -32,7 +32,7 @@ class Transcribing:
         """Returns how many failed."""
         lengths = await asyncio.to_thread(list, map(Recording.stated_seconds, recordings))
         waiting = zip(recordings, lengths, strict=True)
-        # The extra millisecond keeps the total from being 0, which the bar takes for unknown.
+        # The extra millisecond covers rounding, and keeps the total from 0, which the bar takes for unknown.
         with tqdm(total=sum(lengths) + 0.001, bar_format=_BAR, mininterval=0.1 if sys.stderr.isatty() else 10) as bar:
             workers = [self._work(waiting, bar) for _ in range(RECORDINGS_AT_ONCE)]
             errors = await asyncio.gather(*workers, return_exceptions=True)
