@@ -169,7 +169,7 @@ def test_the_routers_extra_fields_pass(server):
         ({"text": "a", "return_logprob": True, "logprob_start_len": 9}, "logprob_start_len", "past the prompt"),
         ({"text": "a", "return_logprob": True, "token_ids_logprob": [10**6]}, "token_ids_logprob", "vocabulary"),
         ({"text": "<audio>", "audio_data": {"frames": [PHOTO]}}, "audio_data", "belongs in video_data"),
-        ({"text": "a", "lora_path": "x"}, "lora_path", "not supported"),
+        ({"text": "a", "lora_path": "x"}, "lora_path", "not served"),
     ],
     ids=range(15),
 )
