@@ -129,7 +129,14 @@ class RunningServer:
 
     @property
     def scheduler(self):
-        (child,) = wait_for(psutil.Process(self.process.pid).children)
+        def schedulers():
+            return [
+                child
+                for child in psutil.Process(self.process.pid).children()
+                if "sgl_mm.scheduler.process" in child.cmdline()
+            ]
+
+        (child,) = wait_for(schedulers)
         return child
 
     def wait_until_ready(self):

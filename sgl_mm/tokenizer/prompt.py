@@ -66,13 +66,16 @@ class PromptBuilder:
         """Every token sees the medium, which is one piece."""
         return Binder(salt, None, lora).across(ids, [0], [medium])
 
+    def template_for(self, media: Sequence[ProcessedMedium]) -> ChatTemplate:
+        for key in (*(medium.modality for medium in media), None):
+            if key in self._templates:
+                return self._templates[key]
+        raise RequestError("The model has no chat template: use /v1/completions, or start with --chat-template.")
+
     def from_chat(
         self, conversation: Conversation, media: Sequence[ProcessedMedium], salt: str | None, lora: Lora | None = None
     ) -> Prompt:
-        keys = [*(medium.modality for medium in media), None]
-        template = next((self._templates[key] for key in keys if key in self._templates), None)
-        if template is None:
-            raise RequestError("The model has no chat template: use /v1/completions, or start with --chat-template.")
+        template = self.template_for(media)
         conversation, media = _page_by_page(conversation, media)
         rest, counts = iter(media), (sum(isinstance(p, Modality) for p in turn.content) for turn in conversation.turns)
         media = self._processor.arrange([list(islice(rest, count)) for count in counts])

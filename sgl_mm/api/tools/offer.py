@@ -50,8 +50,7 @@ class Offer:
         self, manager: TokenizerManager, body: ChatRequest, tools: ChosenTools, media: Sequence[ProcessedMedium]
     ) -> None:
         self._manager, self._body, self._tools = manager, body, tools
-        templates, keys = manager.prompts._templates, [*(medium.modality for medium in media), None]
-        self._format = next(templates[key] for key in keys if key in templates).tool_support.calls
+        self._format = manager.prompts.template_for(media).tool_support.calls
         self._markers = [marker for marker in (self._format.opening, self._format.closing) if marker]
         self._names = {function.name for function in tools.functions}
         special = manager.vocabulary.special_tokens.values() if body.skip_special_tokens else ()
