@@ -78,7 +78,9 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
     except GatedRepoError as error:
         raise StartupError(f"{name} is gated: accept its licence on huggingface.co, and set HF_TOKEN.") from error
     except RepositoryNotFoundError as error:
-        message = f"{name} is no folder, and the hub has no such model: check the name, or set HF_TOKEN if it's private."
+        message = (
+            f"{name} is no folder, and the hub has no such model: check the name, or set HF_TOKEN if it's private."
+        )
         raise StartupError(message) from error
     except Exception as error:  # the hub's client raises many kinds, with no common base
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__

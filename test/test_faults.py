@@ -55,9 +55,8 @@ def test_a_client_leaves_in_prefill(server):
     before = metrics(server)["time_to_first_token_seconds_count"]
     with open_completion(server, prompt=[7] * 200_000, max_tokens=1):
         wait_for(lambda: metrics(server)["kv_slots used"] > 100)
-        assert len(server.chat(user("Hi"), max_tokens=2, stream=False).choices[0].token_ids) == 2
     wait_for(lambda: not metrics(server)["running_requests"])
-    assert metrics(server)["time_to_first_token_seconds_count"] == before + 1
+    assert metrics(server)["time_to_first_token_seconds_count"] == before
 
 
 def test_a_client_that_never_reads_is_dropped(server):

@@ -176,7 +176,9 @@ def test_an_allowed_page_can_read_replies_streams_and_refusals(server):
     assert [call(), call(stream=True), call(n=0), call(key="wrong")] == [(code, PAGE) for code in (200, 200, 400, 401)]
     assert call("https://other.example") == (200, None)
     with httpx2.Client(base_url=server.url, trust_env=False) as keyless:
-        preflight = keyless.options("/v1/completions", headers={"Origin": PAGE, "Access-Control-Request-Method": "POST"})
+        preflight = keyless.options(
+            "/v1/completions", headers={"Origin": PAGE, "Access-Control-Request-Method": "POST"}
+        )
         assert (preflight.status_code, preflight.headers["access-control-allow-origin"]) == (200, PAGE)
         assert [keyless.get(path).status_code for path in ("/", "/health", "/openapi.json")] == [200, 200, 401]
 

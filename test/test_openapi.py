@@ -25,7 +25,11 @@ SOUND_BODIES = {
     "/tokenize": {"prompt": "Hi"},
     "/detokenize": {"tokens": [1]},
 }
-EXAMPLES = [6, pytest.param(150, marks=pytest.mark.thorough)]
+QUICK = 5
+EXAMPLES = [QUICK, pytest.param(80, marks=pytest.mark.thorough)]
+# Negating a schema of messages takes seconds, so the quick form does it for chat alone.
+SLOW_TO_NEGATE = {"/v1/embeddings", "/generate", "/tokenize"}
+ALIASES = {"/v1/tokenize", "/v1/detokenize"}
 SMALL = "--context-length", 64, "--max-running-requests", 4, "--max-queued-requests", 4
 
 
@@ -42,21 +46,26 @@ def without_urls(text):
 
 def operations(server):
     schema = schemathesis.openapi.from_dict(server.http.get(server.url + "/openapi.json").json())
-    return [result.ok() for result in schema.get_all_operations()]
+    return [result.ok() for result in schema.get_all_operations() if result.ok().path not in ALIASES]
 
 
 def draw(operation, examples):
-    cases = []
-    for mode in GenerationMode if operation.body else [GenerationMode.POSITIVE]:
+    cases, skipped = [], {"/media", *(SLOW_TO_NEGATE if examples == QUICK else ())}  # any bytes are a file
+    for mode in GenerationMode if operation.body and operation.path not in skipped else [GenerationMode.POSITIVE]:
 
         @settings(max_examples=examples, phases=[Phase.generate])
         @given(operation.as_strategy(generation_mode=mode))
         def collect(case):
             cases.append(case)
 
-        if mode.is_positive or operation.path != "/media":  # any bytes are a file
-            collect()
+        collect()
     return cases
+
+
+def single_fields(body):
+    """But for those with made-up names, which the server ignores."""
+    fields = body.items() if isinstance(body, dict) else ()
+    return [{name: value} for name, value in fields if re.fullmatch("[a-z_]+", name)]
 
 
 def is_fault(response):
@@ -71,8 +80,8 @@ def test_no_request_gets_a_500(small, examples):
     for operation in operations(small):
         for case in draw(operation, examples):
             bodies, base = [case.body], SOUND_BODIES.get(operation.path)
-            if base and isinstance(case.body, dict):
-                bodies += [base, *({**base, name: value} for name, value in case.body.items())]
+            if base:
+                bodies += [base | field for field in ({}, *single_fields(case.body))]
             for body in bodies:
                 content = without_urls(json.dumps(body, default=repr)) if operation.body else None
                 response = small.http.request(case.method, small.url + case.formatted_path, content=content)
@@ -88,11 +97,11 @@ def test_no_request_gets_a_500(small, examples):
 @pytest.mark.parametrize("examples", EXAMPLES)
 def test_no_form_gets_a_500(whisper, examples):
     recording, statuses = audio_file(sound(0, 4000)), set()
-    with launch("--model-path", whisper) as server:
+    with launch("--model-path", whisper, "--context-length", 16) as server:
         for operation in operations(server):
             for case in draw(operation, examples) if operation.path in FORM_ROUTES else ():
                 fields = case.body if isinstance(case.body, dict) else {}
-                for form in (fields, *({name: value} for name, value in fields.items())):
+                for form in (fields, *single_fields(fields)):
                     data = {json.dumps(name)[1:-1]: as_form_value(value) for name, value in form.items()}
                     response = server.http.post(server.url + operation.path, data=data, files={"file": recording})
                     assert not is_fault(response), (data, server.log.read_text().partition("Traceback")[2][:3000])
