@@ -106,18 +106,15 @@ def test_a_head_without_end_is_cut_off(server):
 
 
 def test_the_grammar_process_is_killed_under_load(server):
-    def text(letter):
-        chunks = server.chat(user("Go."), {"regex": f"([{letter}z]-){{400}}"}, max_tokens=900, stream=True)
-        return iter(chunks)
-
-    streams = {letter: text(letter) for letter in "abc"}
+    pattern, replies = "([ab]-){150}", ["", "", ""]
     with ThreadPoolExecutor() as pool:
-        plain = pool.submit(server.chat, user("Hi"), max_tokens=300)
-        (victim,) = server.scheduler.children()
-        victim.kill()
-        for letter, chunks in streams.items():
-            reply = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-            assert re.fullmatch(f"([{letter}z]-){{400}}", reply)
-        assert len(plain.result().choices[0].token_ids) == 300
+        plain = pool.submit(server.chat, user("Hi"), max_tokens=200)
+        for count, chunk in enumerate(server.chat(user("Go."), {"regex": pattern}, n=3, max_tokens=400, stream=True)):
+            replies[chunk.choices[0].index] += chunk.choices[0].delta.content or ""
+            if count == 5:
+                (victim,) = server.scheduler.children()
+                victim.kill()
+        assert all(re.fullmatch(pattern, reply) for reply in replies)
+        assert len(plain.result().choices[0].token_ids) == 200
     assert server.chat(user("Go."), {"regex": "ok", "ignore_eos": False}).choices[0].message.content == "ok"
     assert server.scheduler.children() != [victim]

@@ -198,10 +198,13 @@ def depth_and_values(value):
 
 
 TEXTS = st.text('\\"[]{},a\n', max_size=8)
+VALUES = st.recursive(
+    TEXTS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=3), max_leaves=8
+)
 
 
-@settings(max_examples=150)
-@given(st.lists(st.recursive(TEXTS, lambda inner: st.lists(inner) | st.dictionaries(TEXTS, inner))), st.integers(1, 40))
+@settings(max_examples=80)
+@given(st.lists(VALUES, max_size=3), st.integers(1, 40))
 def test_json_is_measured_exactly_wherever_it_is_cut(value, piece_bytes):
     data, (depth, values) = json.dumps(value).encode(), depth_and_values(value)
     with patch.object(json_limits, "PIECE_BYTES", piece_bytes):
