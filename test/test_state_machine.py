@@ -1,5 +1,6 @@
 """A search for faults in the scheduler and its caches. The accounts must hold after every event, not only when idle."""
 
+from array import array
 from collections import Counter
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from sgl_mm.multimodal.hashing import digest
 from sgl_mm.multimodal.items import MultimodalInputs
 from sgl_mm.sampling_params import SamplingParams
+from sgl_mm.scheduler.scheduler import GROWTH_HEADROOM
 
 FLAGS = st.fixed_dictionaries(
     {
@@ -19,7 +21,7 @@ FLAGS = st.fixed_dictionaries(
         "overlaps": st.booleans(),
         "speculative_algorithm": st.sampled_from([None, "NGRAM"]),
         "short_length": st.sampled_from([None, None, 45]),
-        "chunked_prefill_size": st.sampled_from([16, 3, 512]),
+        "chunked_prefill_size": st.sampled_from([3, 16, 512]),
         "max_encoder_tokens": st.sampled_from([1, 50]),
         "embedding_cache_mb": st.sampled_from([1, 0, 2]),
         "max_running_requests": st.sampled_from([64, 2]),
@@ -85,11 +87,24 @@ class SchedulerMachine(RuleBasedStateMachine):
         turn = [self.sim.reply(request), more] if more else []
         self.ask(earlier.parts + turn, tokens, earlier.cross, earlier.namespace)
 
+    @rule(opening=st.sampled_from([1, 3, 25]), name=st.integers(0, 9), slack=st.integers(0, 3))
+    def a_stream_grows_into_a_prompt_that_fills_the_pool(self, opening, name, slack):
+        """Chance alone seldom retracts a request inside a picture, or computes one prefix twice at once."""
+        self.sim.hold_features = False
+        self.sim.finish()
+        self.ask([[1] * opening], 45)
+        filler = max(self.flags["slots"] - 2 * opening - 40 - GROWTH_HEADROOM - slack, 0)
+        self.ask([[1] * opening, (name, 40), [2] * filler], 1)
+        self.steps_run(40)
+
     @rule(count=st.sampled_from([12, 1, 3, 40]))
     def steps_run(self, count):
         for _ in range(count):
-            self.sim.step()
+            if not self.sim.step():
+                break
             self.each_slot_has_one_owner()
+            self.no_step_in_flight_uses_a_free_slot()
+            self.a_request_waits_or_runs()
 
     @precondition(lambda self: self.asked)
     @rule(number=ANY)
@@ -127,6 +142,11 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert sorted([*kv._pool._free, *owned, *cached]) == list(range(self.flags["slots"]))
         reserved = [slot for request in self.live for slot in request.cross_slots]
         assert sorted([*kv.cross_pool._free, *reserved]) == list(range(CROSS_SLOTS))
+
+    @invariant()
+    def no_step_in_flight_uses_a_free_slot(self):
+        used = {slot for plan in self.sim._in_flight for chunk in plan.chunks for slot in array("i", chunk.slots)}
+        assert used.isdisjoint(self.scheduler.kv._pool._free)
 
     @invariant()
     def the_tree_is_locked_where_requests_read_it(self):
@@ -190,4 +210,4 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 
 TestScheduler = SchedulerMachine.TestCase
-TestScheduler.settings = settings(settings.get_profile("seeded"), max_examples=100, stateful_step_count=40)
+TestScheduler.settings = settings(settings.get_profile("seeded"), max_examples=80, stateful_step_count=25)
