@@ -43,7 +43,8 @@ class Call:
 
     def refused(self, kind, **fields):
         self.send(kind, event_id="mine", **fields)
-        assert (error := self.until("error").error).event_id == "mine"
+        error = self.until("error").error
+        assert error.event_id == "mine"
         return error
 
     def update(self, **session):

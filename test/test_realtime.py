@@ -210,6 +210,8 @@ def test_bad_events_are_refused_by_name_and_the_session_goes_on(listener):
         assert [session.refused(kind, **fields).param for kind, fields, _ in cases] == [param for *_, param in cases]
         session.connection.send_raw(b"\xff{")
         assert session.until("error").error.type == "invalid_request_error"
+        session.connection.send_raw("[" * 300)
+        assert "--max-json-depth" in session.until("error").error.message
         session.write("Hello")
         assert session.respond().usage.output_tokens == 8
 
@@ -248,7 +250,8 @@ def test_the_agents_sdk_holds_a_spoken_turn_with_a_tool(listener):
             async for event in session:
                 assert event.type != "error", event.error
                 if event.type == "tool_end":
-                    return event.output
+                    break
+        return event.output
 
     assert asyncio.run(talk()) == "Done." and calls[0] in (True, False)
 
@@ -273,4 +276,6 @@ def test_a_connection_ends_at_its_limits_and_with_the_scheduler(llama):
         with dial(server) as session:
             session.next()
             server.scheduler.kill()
-            assert last_error(session) == "503"
+            with pytest.raises(ConnectionClosed, match="1012"):
+                assert session.next().error.code == "503"  # unless uvicorn closes the socket first
+                session.next()

@@ -1,6 +1,6 @@
 """From a stream of bare samples, cut anywhere, to float32 at 16 kHz."""
 
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
@@ -14,7 +14,7 @@ class PcmStream:
     """Mono, as 16-bit little-endian samples or as G.711."""
 
     def __init__(self, media_type: str, rate: int) -> None:
-        self._codec: Any = av.CodecContext.create(_CODECS[media_type], "r")
+        self._codec = cast(Any, av.CodecContext.create(_CODECS[media_type], "r"))
         self._codec.sample_rate, self._codec.layout = rate, "mono"
         self._width = 2 if media_type == "audio/pcm" else 1
         self._resampler: Any = None

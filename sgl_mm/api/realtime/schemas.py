@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, StrictInt, model_validator
 
-from sgl_mm.api.schemas import Schema
+from sgl_mm.api.validation import Schema
 
 _Id = Annotated[str, Field(min_length=1, max_length=512)]
 _SILENCE_MS = {"low": 1500, "medium": 800, "auto": 800, "high": 400}

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from sgl_mm.api.json_limits import check_json_limits
 from sgl_mm.api.realtime.captions import Captioner, caption_options
 from sgl_mm.api.realtime.conversation import DEFAULT_RETENTION, Conversation
 from sgl_mm.api.realtime.events import Events, new_id, refusal
@@ -15,7 +16,7 @@ from sgl_mm.api.realtime.listener import Listener
 from sgl_mm.api.realtime.live import LiveEncoder
 from sgl_mm.api.realtime.responder import Responder
 from sgl_mm.api.realtime.schemas import ClientEvent, EventId, ResponseSettings, SessionSettings, SessionUpdate
-from sgl_mm.api.schemas import parse
+from sgl_mm.api.validation import S, parse
 from sgl_mm.errors import RequestError
 from sgl_mm.tokenizer.manager import TokenizerManager
 
@@ -29,7 +30,7 @@ class Session:
         self.settings, self.conversation = SessionSettings(), Conversation(manager, events)
         self.captioner = Captioner(manager, events, self._lora)
         self.responder = Responder(manager, events, self.conversation, model)
-        self.live = processor.live_audio and LiveEncoder(manager.client, processor, processor.live_audio)
+        self.live = LiveEncoder(manager.client, processor, processor.live_audio) if processor.live_audio else None
         self._listener, self._owes_answer = Listener(self), False
 
     @property
@@ -49,11 +50,11 @@ class Session:
     async def handle(self, data: bytes) -> None:
         """A bad event gets an error, and the session goes on."""
         try:
-            await self._dispatch(await asyncio.to_thread(parse, ClientEvent, data))
+            await self._dispatch(await asyncio.to_thread(self._parse, ClientEvent, data))
         except Exception as error:
             cause = None
             with suppress(RequestError):
-                cause = (await asyncio.to_thread(parse, EventId, data)).event_id
+                cause = (await asyncio.to_thread(self._parse, EventId, data)).event_id
             self.events.report(error, cause)
 
     def add(self, item: Item, after: str | None = None) -> None:
@@ -77,6 +78,10 @@ class Session:
                 self._start(ResponseSettings(), None)
             except RequestError as error:
                 self.events.report(error)
+
+    def _parse(self, schema: type[S], data: bytes) -> S:
+        check_json_limits(data, self.manager.args.max_json_depth, self.manager.args.max_json_values)
+        return parse(schema, data)
 
     async def _dispatch(self, event: ClientEvent) -> None:
         if self.settings.type == "transcription" and event.type.startswith(("conversation.", "response.")):

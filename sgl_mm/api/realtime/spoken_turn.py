@@ -32,7 +32,7 @@ class SpokenTurn:
             await self._captioner.hear(self._caption, samples)
         if self._live:
             medium = await self._live.hear(samples)
-            return medium and await spoken_item(self._manager, self.id, [medium])
+            return await spoken_item(self._manager, self.id, [medium]) if medium else None
         if self.is_chat:
             self._blocks.append(samples)
         return None
