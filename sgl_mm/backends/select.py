@@ -18,7 +18,7 @@ OLDEST_GPU = (8, 0)  # the first with bfloat16
 
 
 def create_backend(args: ServerArgs) -> Backend:
-    device = _choose_device(args)
+    device = choose_device(args)
     if device == HOST and args.attention_backend == "auto":
         return create_cpu_backend(args.dtype, args.quantization)
     if args.quantization:
@@ -30,7 +30,7 @@ def create_backend(args: ServerArgs) -> Backend:
     return ReferenceBackend(torch.float32, torch.float32 if args.dtype == "float32" else torch.bfloat16)
 
 
-def _choose_device(args: ServerArgs) -> torch.device:
+def choose_device(args: ServerArgs) -> torch.device:
     is_for_cpu = args.quantization or args.attention_backend == "torch_native"
     if args.device == "cpu" or (args.device == "auto" and is_for_cpu):
         return HOST

@@ -11,8 +11,9 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store, TCPStore  # `dist` has them, but not for type checkers
 
-from sgl_mm.backends.select import _choose_device as choose_device
+from sgl_mm.backends.select import choose_device
 from sgl_mm.errors import StartupError
 from sgl_mm.layers.parallel import Group
 from sgl_mm.runner.ranks import Ranks
@@ -68,12 +69,12 @@ def meet(args: ServerArgs, rank: int, folder: Path) -> Ranks:
     return Ranks(everyone, groups[rank // args.tp_size], args.nnodes)
 
 
-def _file_store(folder: Path, size: int) -> dist.Store:
+def _file_store(folder: Path, size: int) -> Store:
     _listen_on("127.0.0.1")
-    return dist.FileStore(str(folder / "ranks"), size)
+    return FileStore(str(folder / "ranks"), size)
 
 
-def _tcp_store(args: ServerArgs, rank: int) -> dist.Store:
+def _tcp_store(args: ServerArgs, rank: int) -> Store:
     host, _, port = (args.dist_init_addr or "").rpartition(":")
     family, *_, address = socket.getaddrinfo(host := host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -81,7 +82,7 @@ def _tcp_store(args: ServerArgs, rank: int) -> dist.Store:
         _listen_on(probe.getsockname()[0])
     # Left to itself, torch would listen on every interface.
     listener = None if rank else socket.create_server(address, family=family).detach()
-    return dist.TCPStore(host, int(port), args.num_ranks, not rank, MEETING, master_listen_fd=listener, use_libuv=False)
+    return TCPStore(host, int(port), args.num_ranks, not rank, MEETING, master_listen_fd=listener, use_libuv=False)
 
 
 def _listen_on(address: str) -> None:

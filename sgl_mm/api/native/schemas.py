@@ -5,11 +5,12 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, StrictInt, model_validator
 
 from sgl_mm.api.schemas import MAX_TOP_LOGPROBS, ChatOptions, GenerationRequest, Link, Message, Schema
+from sgl_mm.api.validation import Many
 
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 StartPosition = Annotated[int, Field(ge=-1, lt=2**31)]
-LogprobIds = Annotated[list[StrictInt], Field(max_length=256)]
-Messages = Annotated[list[Message], Field(min_length=1)]
+LogprobIds = Annotated[Many[StrictInt], Field(max_length=256)]
+Messages = Annotated[Many[Message], Field(min_length=1)]
 
 
 class NativeSampling(GenerationRequest):
@@ -35,11 +36,11 @@ class NativeSampling(GenerationRequest):
 class FrameList(Schema):
     model_config = ConfigDict(extra="allow")  # settings of this video
 
-    frames: list[str] = Field(min_length=1)
+    frames: Many[str] = Field(min_length=1)
 
 
 Item = str | FrameList | Link
-MediaField = Item | list[Item | list[Item] | None] | None
+MediaField = Item | Many[Item | Many[Item] | None] | None
 
 
 class GenerateRequest(ChatOptions):
@@ -50,21 +51,21 @@ class GenerateRequest(ChatOptions):
         "return_hidden_states": (False,),
     }
 
-    text: str | list[str] | None = None
-    input_ids: list[StrictInt] | list[list[StrictInt]] | None = None
-    messages: Messages | list[Messages] | None = None
+    text: str | Many[str] | None = None
+    input_ids: Many[StrictInt] | Many[Many[StrictInt]] | None = None
+    messages: Messages | Many[Messages] | None = None
     image_data: MediaField = None
     video_data: MediaField = None
     audio_data: MediaField = None
-    sampling_params: NativeSampling | list[NativeSampling] = NativeSampling()
-    rid: str | list[str] | None = None
+    sampling_params: NativeSampling | Many[NativeSampling] = NativeSampling()
+    rid: str | Many[str] | None = None
     model: str = ""
-    lora_path: str | list[str | None] | None = None
+    lora_path: str | Many[str | None] | None = None
     stream: bool = False
-    return_logprob: bool | list[bool] = False
-    logprob_start_len: StartPosition | list[StartPosition] | None = None
-    top_logprobs_num: TopLogprobs | list[TopLogprobs] = 0
-    token_ids_logprob: LogprobIds | list[LogprobIds | None] = []
+    return_logprob: bool | Many[bool] = False
+    logprob_start_len: StartPosition | Many[StartPosition] | None = None
+    top_logprobs_num: TopLogprobs | Many[TopLogprobs] = 0
+    token_ids_logprob: LogprobIds | Many[LogprobIds | None] = []
     return_text_in_logprobs: bool = False
     return_token_ids: bool = False
     cache_salt: str | None = None
@@ -76,12 +77,12 @@ class AbortRequest(Schema):
 
 
 class TokenizeRequest(ChatOptions):
-    prompt: str | list[str] | None = None
-    messages: list[Message] = []
+    prompt: str | Many[str] | None = None
+    messages: Many[Message] = []
     add_special_tokens: bool = True
     cache_salt: str | None = None
 
 
 class DetokenizeRequest(Schema):
-    tokens: list[StrictInt] | list[list[StrictInt]]
+    tokens: Many[StrictInt] | Many[Many[StrictInt]]
     skip_special_tokens: bool = True
