@@ -6,10 +6,20 @@ import sys
 import tempfile
 from pathlib import Path
 
-import psutil
 import pytest
 from support import RunningServer, launch, noise, wait_for
-from test_replicas import ENVIRONMENT, are_gone, ask, endless_stream, events, family, loads, schedulers
+from test_replicas import (
+    ENVIRONMENT,
+    are_gone,
+    ask,
+    assert_on_loopback,
+    endless_stream,
+    events,
+    family,
+    loads,
+    ray_folder,
+    schedulers,
+)
 from test_sglang_router import free_ports
 
 pytestmark = pytest.mark.thorough
@@ -41,8 +51,7 @@ def cluster():
             holder.address = printed(holder, "Ray is at").split()[0]
             yield holder
         finally:
-            process.kill()
-            process.communicate()
+            process.communicate()  # Ray ends its processes when its owner exits
 
 
 def printed(holder, words):
@@ -89,12 +98,15 @@ def test_the_serve_application_answers_behind_serves_own_proxy(cluster, smolvlm)
     cluster.http.headers["authorization"] = "Bearer key"
     reply = ask(cluster, noise(0), "What?")
     assert reply.json()["usage"]["completion_tokens"] == 2 and reply.headers["x-replica"] in loads(cluster)
+    assert_on_loopback(cluster)
     with endless_stream(cluster):
         assert sum(loads(cluster).values()) == 16
     wait_for(lambda: list(loads(cluster).values()) == [0])
 
 
-def test_a_local_ray_ends_with_a_killed_owner(cluster):
-    processes = psutil.Process(cluster.process.pid).children(recursive=True)
-    cluster.process.kill()
-    wait_for(lambda: are_gone(processes))
+def test_a_local_ray_ends_with_a_killed_launcher(smolvlm):
+    with launch("--model-path", smolvlm, "--dp-size", 2, "--device", "cpu", env=ENVIRONMENT) as server:
+        processes, folder = family(server), ray_folder(server)
+        server.process.kill()
+        wait_for(lambda: are_gone(processes))
+        assert not folder.exists()

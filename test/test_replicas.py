@@ -56,8 +56,21 @@ def schedulers(server):
     return [process for process in family(server) if "sgl_mm.scheduler.process" in command(process)]
 
 
+def ray_folder(server):
+    return Path(re.search(r"Its logs are in (\S+)", server.log.read_text())[1])
+
+
 def are_gone(processes):
     return not any(process.is_running() and command(process) for process in processes)
+
+
+def assert_on_loopback(server):
+    addresses = []
+    for process in [psutil.Process(server.process.pid), *family(server)]:
+        with suppress(psutil.NoSuchProcess):
+            addresses += [end.ip for each in process.net_connections() for end in (each.laddr, each.raddr) if end]
+    assert len(addresses) > 8
+    assert not [ip for ip in addresses if not ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback]
 
 
 def endless_stream(server, **fields):
@@ -78,18 +91,12 @@ def events(lines):
 
 
 def test_ray_listens_on_loopback_alone_and_runs_no_dashboard(fleet):
-    processes = [psutil.Process(fleet.process.pid), *family(fleet)]
-    commands = [command(process) for process in processes]
+    commands = [command(process) for process in family(fleet)]
     assert any("gcs_server" in line for line in commands) and len(schedulers(fleet)) == 2
     assert not any("dashboard.py" in line or "ray-dashboard" in line or "ProxyActor" in line for line in commands)
     assert all("import os; os.read(0, 1)" in line for line in commands if "dashboard/" in line)
     assert not any("DashboardAgent" in line for line in commands)
-    addresses = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            addresses += [end.ip for each in process.net_connections() for end in (each.laddr, each.raddr) if end]
-    assert len(addresses) > 8
-    assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses), addresses
+    assert_on_loopback(fleet)
 
 
 def test_repeats_hit_the_cache_and_both_replicas_serve(fleet):
@@ -214,7 +221,7 @@ def test_killed_replicas_fail_no_request_silently_and_come_back(fleet):
 
 
 def test_sigterm_lets_requests_finish_and_leaves_nothing(fleet):
-    processes, folder = family(fleet), Path(re.search(r"Its logs are in (\S+)", fleet.log.read_text())[1])
+    processes, folder = family(fleet), ray_folder(fleet)
     with endless_stream(fleet, sampling_params=ENDLESS | {"max_new_tokens": 300}) as stream:
         fleet.process.send_signal(signal.SIGTERM)
         assert json.loads(events(stream.iter_lines())[-2])["meta_info"]["completion_tokens"] == 300

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 
 from sgl_mm.errors import StartupError
 from sgl_mm.replicas.ingress import Ingress
+from sgl_mm.replicas.local_ray import confine_actor
 from sgl_mm.replicas.replica import Replica
 from sgl_mm.replicas.router import AffinityRouter
 from sgl_mm.server_args import ServerArgs
@@ -41,7 +42,7 @@ def replicas(args: ServerArgs, **resources: float) -> serve.Application:
         num_replicas=args.dp_size,
         ray_actor_options=resources,
         max_ongoing_requests=args.max_running_requests + args.max_queued_requests + _OTHER_CALLS,
-        request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),
+        request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),  # type: ignore[arg-type]
         health_check_period_s=_HEALTH_CHECK_SECONDS,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=args.drain_timeout,
@@ -53,6 +54,7 @@ def replicas(args: ServerArgs, **resources: float) -> serve.Application:
 
 class _IngressDeployment:
     def __init__(self, args: ServerArgs, replicas: DeploymentHandle[Any]) -> None:
+        confine_actor()
         self._ingress = Ingress(args, replicas)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

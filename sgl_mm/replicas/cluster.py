@@ -4,6 +4,7 @@ import ipaddress
 import logging
 import os
 from contextlib import suppress
+from typing import Any
 
 from sgl_mm.errors import StartupError
 from sgl_mm.replicas.local_ray import ON_LOOPBACK
@@ -19,9 +20,10 @@ def join_ray(address: str) -> str:
     import ray
 
     try:
-        return ray.init(address, logging_level=logging.ERROR).address_info["gcs_address"]
+        context: Any = ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise StartupError(f"Can't join Ray at {address}: {error}. This host must be one of its nodes.") from None
+    return context.address_info["gcs_address"]
 
 
 def replica_resources(args: ServerArgs, nodes: list[dict[str, float]], free: dict[str, float]) -> dict[str, float]:

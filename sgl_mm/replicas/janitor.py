@@ -1,23 +1,29 @@
-"""A process that cleans up when the launcher ends, however it ends: a Serve application outlives its driver."""
+"""A process that cleans up when the launcher ends, however it ends."""
 
 import os
+import select
 import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
+
+import psutil
 
 from sgl_mm.replicas.cluster import join_ray
 
-_REMOVALS = 10
+_LOOK_SECONDS = 2
 
 
 class Janitor:
     def __init__(self, *job: str) -> None:
-        """The job is `folder PATH` or `application ADDRESS NAME`."""
+        """The job is `local LAUNCHER_ID FOLDER` or `application ADDRESS NAME`."""
         command = [sys.executable, "-m", __name__, *job]
         self._child = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+
+    def finish(self) -> None:
+        """Has it clean up now."""
+        self._child.communicate()
 
     def dismiss(self) -> None:
         self._child.kill()
@@ -31,20 +37,32 @@ def remove_application(name: str) -> None:
         serve.delete(name)
     status = serve.status()
     if not (status.applications or status.proxies):  # as we start it. Left so, it would serve nobody's HTTP
-        serve.shutdown()
+        serve.shutdown()  # type: ignore[no-untyped-call]
+
+
+def _end_with(launcher_id: int) -> None:
+    """Left alone, a local Ray's workers would wait a minute for it to come back, and hold their GPUs."""
+    family: set[psutil.Process] = set()
+    while not select.select([0], [], [], _LOOK_SECONDS)[0]:
+        with suppress(psutil.NoSuchProcess):
+            descendants = psutil.Process(launcher_id).children(recursive=True)
+            family = {process for process in family if process.is_running()}.union(descendants)
+    for process in (family := family - {psutil.Process()}):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(family, _LOOK_SECONDS)
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.read(0, 1)
     match sys.argv[1:]:
-        case ["application", address, name]:
+        case ["application", address, name]:  # it would outlive its driver
+            os.read(0, 1)
             join_ray(address)
             remove_application(name)
-        case ["folder", folder]:
-            for _ in range(_REMOVALS):  # Ray's processes may write a last line as they end
-                shutil.rmtree(folder, ignore_errors=True)
-                time.sleep(0.5)
+        case ["local", launcher_id, folder]:
+            _end_with(int(launcher_id))
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

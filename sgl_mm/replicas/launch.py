@@ -4,7 +4,6 @@ import importlib.util
 import logging
 import os
 import re
-import shutil
 import signal
 import socket
 import sys
@@ -47,8 +46,7 @@ def _connect(args: ServerArgs, name: str, stack: ExitStack) -> None:
     else:
         too_deep = len(tempfile.gettempdir().encode()) > _LONGEST_FOLDER
         folder = tempfile.mkdtemp(prefix="sgl_mm-", dir="/tmp" if too_deep else None)
-        stack.callback(Janitor("folder", folder).dismiss)
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        stack.callback(Janitor("local", str(os.getpid()), folder).finish)
         if not too_deep:
             os.environ["TMPDIR"] = folder  # so that a killed replica's files go with it
         address = start_local_ray(Path(folder))
@@ -67,7 +65,7 @@ def _deploy_and_serve(args: ServerArgs, name: str, listener: socket.socket) -> i
     from sgl_mm.replicas.server import IngressServer
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     application = replicas(args, **replica_resources(args, nodes, ray.available_resources()))
     logger.info("Loading %s in %d replica(s).", args.model_path, args.dp_size)
     # Serve's own proxy would take in a whole body before we could look at its key or its size.
@@ -75,8 +73,11 @@ def _deploy_and_serve(args: ServerArgs, name: str, listener: socket.socket) -> i
     try:
         handle = serve.run(application, name=name, route_prefix=None)
     except RuntimeError as error:
-        reason = re.search(r"StartupError: (.*)", str(error))
-        raise StartupError(reason[1] if reason else str(error)) from None
+        status = serve.status().applications.get(name)
+        deployments = status.deployments.values() if status else ()
+        report = "\n".join([str(error), *(each.message for each in deployments)])
+        reason = re.search(r"errors.StartupError: (.*)", report)
+        raise StartupError(reason[1] if reason else report) from None
     text = handle.greeting.remote(listener.getsockname()[1]).result()
     IngressServer(Ingress(args, handle), args, lambda: print(text, flush=True)).run_until_stopped(listener)
     if not args.ray_address:

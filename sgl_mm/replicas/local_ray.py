@@ -26,6 +26,7 @@ _SETTINGS = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
 }
+_NODE_ADDRESS = "127.0.0.1"
 _AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")
 _WAIT_FOR_PARENT = "import os; os.read(0, 1)"
 
@@ -37,14 +38,15 @@ def start_local_ray(folder: Path) -> str:
     os.environ.update(_SETTINGS)
     import ray
     from ray._private.services import start_raylet
-    from ray._raylet import persist_port
+    from ray._raylet import persist_port  # type: ignore[attr-defined]
 
     def start_raylet_with_ports(*args: Any, **options: Any) -> Any:
         """It would wait 15 s for its agents to tell their ports and then die, as on a busy machine it often does."""
         given = inspect.signature(start_raylet).bind(*args, **options).arguments
         for name in _AGENT_PORTS:
             persist_port(given["session_dir"], given["node_id"], name, -1)  # none
-        return start_raylet(*args, **options | {"runtime_env_agent_port": _free_port()})
+        options["runtime_env_agent_port"] = _free_port()
+        return start_raylet(*args, **options)
 
     with (
         # Even with the dashboard and the statistics off, this process would ask the clouds' metadata addresses.
@@ -53,16 +55,28 @@ def start_local_ray(folder: Path) -> str:
         mock.patch("ray._private.services.start_raylet", start_raylet_with_ports),
         mock.patch("ray._private.services._build_python_executable_command_memory_profileable", _python_for),
     ):
-        context = ray.init(
+        context: Any = ray.init(
             "local",
             num_cpus=_cores(),
             resources={"TPU": 0},  # a TPU that Ray found would be looked up at a metadata address
             include_dashboard=False,
             logging_level=logging.ERROR,
-            _node_ip_address="127.0.0.1",
+            _node_ip_address=_NODE_ADDRESS,
             _temp_dir=str(folder),
         )
     return context.address_info["gcs_address"]
+
+
+def confine_actor() -> None:
+    """For a deployment's constructor. After it Serve opens a gRPC port on every interface, even on a loopback node."""
+    import ray
+    from ray._common.tls_utils import add_port_to_grpc_server
+
+    def add_loopback_port(server: Any, _: str) -> Any:
+        return add_port_to_grpc_server(server, f"{_NODE_ADDRESS}:0")  # type: ignore[no-untyped-call]
+
+    if ray.util.get_node_ip_address() == _NODE_ADDRESS:  # type: ignore[no-untyped-call]
+        mock.patch("ray.serve._private.replica.add_port_to_grpc_server", add_loopback_port).start()
 
 
 def _python_for(component: str, *_: object, **__: object) -> list[str]:
@@ -71,7 +85,7 @@ def _python_for(component: str, *_: object, **__: object) -> list[str]:
 
 
 def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    with socket.create_server((_NODE_ADDRESS, 0)) as probe:
         return probe.getsockname()[1]
 
 

@@ -12,6 +12,7 @@ from starlette.types import Message
 from sgl_mm.api.app import create_app
 from sgl_mm.api.greeting import greeting
 from sgl_mm.logs import configure_logging
+from sgl_mm.replicas.local_ray import confine_actor
 from sgl_mm.replicas.messages import Call, Route
 from sgl_mm.server_args import ServerArgs
 from sgl_mm.tokenizer.manager import TokenizerManager
@@ -24,6 +25,7 @@ class Replica:
     def __init__(self, args: ServerArgs, media_secret: bytes) -> None:
         """Ray Serve calls this on the event loop that runs the other methods."""
         configure_logging()
+        confine_actor()
         self._name = serve.get_replica_context().replica_id.unique_id
         self._inboxes: dict[str, asyncio.Queue[Message]] = {}
         self._scheduler = SchedulerProcess()

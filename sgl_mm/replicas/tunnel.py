@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from ray.exceptions import RayError
@@ -57,7 +57,8 @@ class Tunnel:
             if feeding:
                 feeding.cancel()
             if not has_ended:
-                batches.cancel()
+                with suppress(*RAY_ERRORS):  # of a call that was never placed
+                    batches.cancel()
 
     async def _feed(self, more: AsyncGenerator[list[Message], None], batches: Any) -> None:
         route = Route(pinned=self.replica)
