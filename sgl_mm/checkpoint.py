@@ -21,15 +21,22 @@ class Checkpoint:
     @classmethod
     def open(cls, model_path: str) -> "Checkpoint":
         """Gets the small files only, so that a model we can't run is refused before its weights are downloaded."""
-        if (folder := Path(model_path).expanduser()).is_dir():
-            checkpoint = cls(folder.resolve())
-        elif model_path.startswith(("/", ".", "~")):
-            raise StartupError(f"There is no folder {model_path}.")
-        else:
-            checkpoint = cls(_download(model_path, ["*.json", "*.jinja"]), model_path)
+        checkpoint = cls._find(model_path, ["*.json", "*.jinja"])
         if not (checkpoint.folder / "config.json").is_file():
             raise StartupError(f"{model_path} has no config.json.")
         return checkpoint
+
+    @classmethod
+    def open_adapter(cls, path: str) -> "Checkpoint":
+        return cls._find(path, ["adapter_config.json"])
+
+    @classmethod
+    def _find(cls, path: str, patterns: list[str]) -> "Checkpoint":
+        if (folder := Path(path).expanduser()).is_dir():
+            return cls(folder.resolve())
+        if path.startswith(("/", ".", "~")):
+            raise StartupError(f"There is no folder {path}.")
+        return cls(_download(path, patterns), path)
 
     def related(self, name: str) -> "Checkpoint":
         """Another checkpoint that this one's config names: a folder beside it, else a path or a hub name."""

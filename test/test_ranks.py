@@ -59,6 +59,7 @@ def test_four_ranks_answer_as_one_does_until_one_dies(mllama, tmp_path):
             media, lora = [*map(alone.medium, pictures)], alone.prompts.adapter_named(model)
             assert_same(reply, alone.tokens([alone.prompts.from_chat(conversation, media, None, lora)])[0])
         assert server.post("/v1/completions", model="unheard", prompt="Hi").status_code == 404
+        assert [model.id for model in server.client.models.list()] == [str(mllama), "tuned"]
 
         processes = psutil.Process(server.process.pid).children(recursive=True)
         listening = {c.laddr.ip for process in processes for c in process.net_connections() if c.status == "LISTEN"}

@@ -122,6 +122,16 @@ def test_an_overlapped_stream_is_planned_before_its_token_is_drawn(algorithm, pe
     assert [plan.chunks[0].input_ids for plan in sim.plans].count([PENDING]) == pending
 
 
+def test_a_long_prompt_shuts_nobody_out_and_wastes_no_step():
+    sim = Simulation(chunked_prefill_size=16)
+    long = sim.add(text(800), tokens=1)
+    sim.step()
+    short = sim.add(text(40, 2), tokens=1)
+    sim.finish()
+    assert max(i for i, plan in enumerate(sim.plans) if any(c.request_id == short for c in plan.chunks)) <= 5
+    assert len(sim.plans) == -(-840 // 16) and sim.reply(long) == expected(text(800), tokens=1)
+
+
 def test_a_slow_fetch_blocks_no_step():
     sim = Simulation()
     sim.hold_features = True

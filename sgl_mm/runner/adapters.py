@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from sgl_mm.checkpoint import Checkpoint, _download
+from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
 from sgl_mm.layers.base import Shape
 from sgl_mm.layers.linear import Linear, LoraWeights
@@ -46,15 +45,6 @@ class AdapterConfig(msgspec.Struct, frozen=True):
 
         rank = own(self.rank_pattern, self.r)
         return rank, own(self.alpha_pattern, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
-
-
-def open_adapter(path: str) -> Checkpoint:
-    """From a folder or a hub name."""
-    if (folder := Path(path).expanduser()).is_dir():
-        return Checkpoint(folder.resolve())
-    if path.startswith(("/", ".", "~")):
-        raise StartupError(f"--lora-paths: there is no folder {path}.")
-    return Checkpoint(_download(path, [_CONFIG]), path)
 
 
 def built_in_tensors(adapter: BuiltInAdapter, linears: Linears) -> dict[str, Shape]:

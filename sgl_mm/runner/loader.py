@@ -20,7 +20,7 @@ from sgl_mm.models.base import BuiltInAdapter, Decoder, Model
 from sgl_mm.models.registry import family_of
 from sgl_mm.multimodal.binding import Lora
 from sgl_mm.multimodal.hashing import digest
-from sgl_mm.runner.adapters import Linears, built_in_tensors, open_adapter, read_built_in, read_peft
+from sgl_mm.runner.adapters import Linears, built_in_tensors, read_built_in, read_peft
 from sgl_mm.runner.ranks import Ranks
 from sgl_mm.runner.weight_files import WeightFiles
 from sgl_mm.server_args import MEGABYTE, ServerArgs
@@ -54,7 +54,7 @@ def load_model(
     ] or [{} for _ in model.adapters]
     loras, encoder_loras = [], []
     for name, path in args.adapter_paths().items():
-        source = model.adapters[Lora(name).key] = open_adapter(path)
+        source = model.adapters[Lora(name).key] = Checkpoint.open_adapter(path)
         adapters.append(
             read_peft(source, {k: v for k, v in linears.items() if k is not model.decoder.lm_head}, skipped)
         )

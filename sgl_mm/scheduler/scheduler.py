@@ -1,5 +1,6 @@
 """Plans steps and takes their results. Several steps may be in flight; they complete in order."""
 
+import math
 import time
 from bisect import insort
 from collections import deque
@@ -24,11 +25,9 @@ GROWTH_HEADROOM = 8
 STREAM_TOKENS = 16
 # Drafted tokens in a step. They are cheap only while it waits for memory, which ends at about this many rows.
 SPECULATIVE_ROWS = 12
+# A prompt with more steps' worth of tokens left goes last in every other step, or it would shut new requests out.
+LONG_PROMPT_STEPS = 4
 _by_arrival = attrgetter("arrival")
-
-
-def _stream_first(request: Request) -> int:
-    return min(request.num_unscheduled, STREAM_TOKENS)
 
 
 class Scheduler:
@@ -45,7 +44,7 @@ class Scheduler:
         self._closed_streams: list[bytes] = []
         self.waiting: list[Request] = []  # both oldest first
         self.running: list[Request] = []
-        self.num_retractions = 0
+        self.num_retractions, self._long_prompts_yield = 0, False
         self._args, self._context_length, self._clock = args, capacity.context_length, clock
         self._kv_slots = capacity.kv_slots
         self._short_length = capacity.short_length or capacity.context_length
@@ -128,15 +127,17 @@ class Scheduler:
             return None  # else such a request would be left out of every other step
         chunks: list[Chunk] = []
         has_room, budget = self._make_room(), self.budgets.step_tokens
+        first, last = self._take_turns() if has_room else ([], [])
         # In a pipeline each step takes its share of the streams, so that every stage has work.
         most_streams = -(-len(self.running) // self.budgets.stages)
-        # Streams first: they need few tokens each, and someone is watching them.
-        for request in sorted(self.running, key=_stream_first) if has_room else ():
+        for request in first:
             if len(chunks) < most_streams or request.num_unscheduled >= STREAM_TOKENS:
                 budget -= self._schedule(request, budget, chunks)
         export = self.encode_jobs.plan()
         if has_room:
-            self._admit(budget, chunks)
+            budget = self._admit(budget, chunks)
+        for request in last:
+            budget -= self._schedule(request, budget, chunks)
         chunks.sort(key=lambda chunk: chunk.adapter or "")  # neighbouring rows read their adapter once
         plan, self._closed_streams = StepPlan(chunks, *self.encoder.take_step(), export, self._closed_streams), []
         if not (plan.chunks or plan.encode or plan.evict or plan.export or plan.closed_streams):
@@ -225,7 +226,19 @@ class Scheduler:
                 self._retract(request)
             request.is_long = not request.is_long
 
-    def _admit(self, budget: int, chunks: list[Chunk]) -> None:
+    def _take_turns(self) -> tuple[list[Request], list[Request]]:
+        """The running requests that go before the waiting ones, and those that go after."""
+        self._long_prompts_yield = not self._long_prompts_yield
+        long = (
+            LONG_PROMPT_STEPS * max(self.budgets.step_tokens, STREAM_TOKENS) if self._long_prompts_yield else math.inf
+        )
+        # Streams first: they need few tokens each, and someone is watching them.
+        ordered = sorted(self.running, key=lambda request: min(request.num_unscheduled, STREAM_TOKENS))
+        return [r for r in ordered if r.num_unscheduled <= long], [r for r in ordered if r.num_unscheduled > long]
+
+    def _admit(self, budget: int, chunks: list[Chunk]) -> int:
+        """Returns what is left of the budget."""
+
         def is_full() -> bool:
             return budget == 0 or len(self.running) >= self._args.max_running_requests
 
@@ -233,11 +246,11 @@ class Scheduler:
             if request.awaits_guidance or (self.kv.reuse_prefixes and prefix_is_coming(request, cached, self.running)):
                 continue
             if not self.kv.has_cross_room(request):
-                return
+                break
             self.kv.attach(request)
             if request.num_unscheduled + GROWTH_HEADROOM * len(self.running) > self._spare_room():
                 self.kv.detach(request)
-                return  # smaller requests behind it would starve it
+                break  # smaller requests behind it would starve it
             if request.cached_tokens is None:
                 request.cached_tokens = min(request.num_confirmed, request.prompt_length)  # forced tokens follow it
                 self._totals.prompt_tokens += request.prompt_length
@@ -246,7 +259,8 @@ class Scheduler:
             insort(self.running, request, key=_by_arrival)
             budget -= self._schedule(request, budget, chunks)
             if is_full():
-                return
+                break
+        return budget
 
     def _schedule(self, request: Request, budget: int, chunks: list[Chunk]) -> int:
         """Add the request's next tokens to the step, and return how many."""
