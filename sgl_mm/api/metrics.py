@@ -53,6 +53,8 @@ class Metrics(Collector):
             "embedding": stats.embedding_hits + stats.embedding_misses,
             "preprocessing": manager.media.hits + manager.media.misses,
         }
+        if manager.transcriber:
+            hits["transcripts"], lookups["transcripts"] = manager.transcript_hits, manager.transcript_lookups
         ratios = {cache: hits[cache] / max(count, 1) for cache, count in lookups.items()}
         sizes = {"embedding": stats.embedding_bytes, "preprocessing": manager.media.cache.nbytes}
         yield _counter("cache_lookups", "Tokens, items or files that a cache was asked for.", lookups, "cache")

@@ -56,6 +56,7 @@ class TokenizerManager:
         self.client = SchedulerClient(
             scheduler.channel, EncoderServers(args, self.capacity) if args.encoder_urls else None
         )
+        self.transcript_hits = self.transcript_lookups = 0
         self.named_requests = NamedRequests()
         self._open_choices = 0
 

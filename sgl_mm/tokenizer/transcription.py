@@ -87,6 +87,8 @@ class Transcription:
         # A client that gave up on a long recording and asks again finds its finished pieces here.
         # One that asks again for a short one at a temperature wants another draw.
         is_kept = not (piece.is_whole and options.temperature and options.seed is None)
+        self._manager.transcript_lookups += 1
+        self._manager.transcript_hits += key in cache
         if ledger and (kept := ledger.find(key)) is not None:
             segments = kept
         elif key in cache:
