@@ -87,7 +87,7 @@ class _Share:
         self._bar, self._left = bar, seconds
 
     def advance(self, seconds: float) -> None:
-        self._bar.total += max(seconds - self._left, 0)
+        self._bar.total = (self._bar.total or 0) + max(seconds - self._left, 0)
         self._bar.update(seconds)
         self._left = max(self._left - seconds, 0)
 
