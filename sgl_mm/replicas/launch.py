@@ -81,5 +81,5 @@ def _deploy_and_serve(args: ServerArgs, name: str, listener: socket.socket) -> i
     text = handle.greeting.remote(listener.getsockname()[1]).result()
     IngressServer(Ingress(args, handle), args, lambda: print(text, flush=True)).run_until_stopped(listener)
     if not args.ray_address:
-        remove_application(name)  # before Ray goes, so that the replicas' last lines reach the log
+        serve.delete(name)  # before Ray goes, so that the replicas' last lines reach the log
     return 0
