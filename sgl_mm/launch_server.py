@@ -11,6 +11,7 @@ from contextlib import closing
 from pkgutil import resolve_name
 
 from sgl_mm.errors import StartupError
+from sgl_mm.listener import bind
 from sgl_mm.logs import configure_logging
 from sgl_mm.server_args import ServerArgs
 from sgl_mm.tokenizer.scheduler_process import SchedulerProcess
@@ -29,7 +30,7 @@ def serve(args: ServerArgs) -> int:
         if args.node_rank:
             return resolve_name("sgl_mm.distributed.processes:run_node")(args)
         gc.disable()  # imports make many objects and no garbage
-        with closing(_bind(args.host, args.port)) as listener, closing(SchedulerProcess()) as scheduler:
+        with closing(bind(args.host, args.port)) as listener, closing(SchedulerProcess()) as scheduler:
             _exit_on_signals(scheduler)
             return _load_and_serve(args, listener, scheduler)
     except StartupError as error:
@@ -62,18 +63,6 @@ def _load_and_serve(args: ServerArgs, listener: socket.socket, scheduler: Schedu
     gc.freeze()  # a full collection over the libraries' objects would pause every stream
     gc.enable()
     return Server(manager, scheduler, lambda: print(text, flush=True)).run_until_stopped(listener)
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is reported at once."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((host, port))
-    except OSError as error:
-        listener.close()
-        raise StartupError(f"Can't listen on {host}, port {port}: {error.strerror}. Try --port or --host.") from error
-    return listener
 
 
 if __name__ == "__main__":

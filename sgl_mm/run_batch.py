@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from sgl_mm.api.http import as_request_error, error_body
+from sgl_mm.api.error_replies import as_request_error, error_body
 from sgl_mm.errors import RequestError, StartupError
 from sgl_mm.offline.batch_files import Line, Results, read_lines
 from sgl_mm.offline.engine import Engine

@@ -55,7 +55,7 @@ class _Share:
 
 async def read_body(request: Request, max_megabytes: int, flag: str = "--max-body-mb") -> bytes:
     pieces = []
-    async for piece in _limited(request, max_megabytes, flag):
+    async for piece in limited_pieces(request, max_megabytes, flag):
         request.scope[_SHARE].grow(len(piece))  # what has come, so that a mere claim of a length takes nobody's room
         pieces.append(piece)
     if request.scope[_SHARE].nbytes > 4 * MEGABYTE:
@@ -67,7 +67,7 @@ async def read_upload(request: Request, max_megabytes: int) -> tuple[dict[str, A
     """A form's fields, and its `file`, which the caller closes. A large one is kept on disk."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise RequestError("The body must be multipart/form-data, with the recording as `file`.", param="file")
-    pieces = _limited(request, max_megabytes, "--max-upload-mb")
+    pieces = limited_pieces(request, max_megabytes, "--max-upload-mb")
     parser = MultiPartParser(request.headers, pieces, max_files=1, max_fields=64, max_part_size=SMALL_BYTES)
     try:
         form = await parser.parse()
@@ -89,7 +89,7 @@ async def read_upload(request: Request, max_megabytes: int) -> tuple[dict[str, A
     return {name.removesuffix("[]"): value for name, value in fields.items()}, upload.file
 
 
-async def _limited(request: Request, max_megabytes: int, flag: str) -> AsyncGenerator[bytes, None]:
+async def limited_pieces(request: Request, max_megabytes: int, flag: str) -> AsyncGenerator[bytes, None]:
     def check(size: int) -> None:
         if size > max_megabytes * MEGABYTE:
             raise RequestError(f"The body is over {max_megabytes} MB, the limit of {flag}.", status=413)

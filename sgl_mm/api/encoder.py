@@ -5,8 +5,9 @@ import asyncio
 import msgspec
 from fastapi import FastAPI, Request, Response
 
-from sgl_mm.api.http import FramesResponse, json_response, read_body
+from sgl_mm.api.bodies import read_body
 from sgl_mm.api.replies import Frames
+from sgl_mm.api.sending import FramesResponse, json_response
 from sgl_mm.errors import RequestError
 from sgl_mm.ipc.channel import unpack
 from sgl_mm.multimodal.hashing import digest, feature_digest

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Response
 from tqdm import tqdm
 
-from sgl_mm.api.http import as_request_error
+from sgl_mm.api.error_replies import as_request_error
 from sgl_mm.api.schemas import TranscriptionRequest
 from sgl_mm.api.transcriptions import WARNING_HEADER, read_options, transcription
 from sgl_mm.offline.journal import Journal, model_key

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 from starlette.requests import Request
 from starlette.types import Message
 
-from sgl_mm.api.bodies import SMALL_BYTES, _limited, read_body
+from sgl_mm.api.bodies import SMALL_BYTES, limited_pieces, read_body
 from sgl_mm.api.json_limits import check_json_limits
 from sgl_mm.api.openapi import FORM_ROUTES
 from sgl_mm.errors import RequestError
@@ -48,7 +48,7 @@ class Body:
     async def _read_upload(self, request: Request) -> None:
         start = bytearray()
         try:
-            async for piece in _limited(request, self._args.max_upload_mb, "--max-upload-mb"):
+            async for piece in limited_pieces(request, self._args.max_upload_mb, "--max-upload-mb"):
                 if len(start) < PIECE_BYTES:
                     start += piece
                 else:

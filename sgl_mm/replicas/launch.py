@@ -14,7 +14,7 @@ from pathlib import Path
 
 from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
-from sgl_mm.launch_server import _bind
+from sgl_mm.listener import bind
 from sgl_mm.models.registry import family_of
 from sgl_mm.replicas.cluster import join_ray, replica_resources
 from sgl_mm.replicas.janitor import Janitor, remove_application
@@ -31,7 +31,7 @@ def serve_replicas(args: ServerArgs) -> int:
     if not args.ray_address:  # a cluster's nodes may have files that this host lacks
         family_of(Checkpoint.open(args.model_path))
     name = f"sgl_mm-{uuid.uuid4().hex[:8]}"
-    with closing(_bind(args.host, args.port)) as listener, ExitStack() as stack:
+    with closing(bind(args.host, args.port)) as listener, ExitStack() as stack:
         try:
             _connect(args, name, stack)
             return _deploy_and_serve(args, name, listener)

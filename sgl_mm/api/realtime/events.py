@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from sgl_mm.api.http import as_request_error, error_body
+from sgl_mm.api.error_replies import as_request_error, error_body
 from sgl_mm.api.replies import Json
 from sgl_mm.errors import RequestError
 from sgl_mm.server_args import MEGABYTE

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 
-from sgl_mm.api.http import as_request_error
+from sgl_mm.api.error_replies import as_request_error
 from sgl_mm.api.realtime.events import Backlog, Events, refusal
 from sgl_mm.api.realtime.session import Session
 from sgl_mm.errors import RequestError
