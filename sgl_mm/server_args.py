@@ -194,7 +194,7 @@ class ServerArgs:
 
     @classmethod
     def parse(cls, argv: Sequence[str] | None = None) -> "ServerArgs":
-        parser = argparse.ArgumentParser("python -m sgl_mm.launch_server", allow_abbrev=False)
+        parser = argparse.ArgumentParser("sgl-mm serve", allow_abbrev=False)
         cls.add_flags(parser)
         return cls(**vars(parser.parse_args(argv)))
 

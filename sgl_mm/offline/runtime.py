@@ -15,7 +15,7 @@ import uvloop
 from PIL import Image
 
 from sgl_mm.api.routes import JSON_ROUTES, open_route
-from sgl_mm.errors import RequestError
+from sgl_mm.errors import RequestError, StartupError
 from sgl_mm.server_args import ServerArgs
 from sgl_mm.tokenizer.manager import TokenizerManager
 from sgl_mm.tokenizer.scheduler_process import SchedulerProcess
@@ -27,6 +27,8 @@ SHUT_DOWN = "The engine has been shut down."
 
 class Runtime:
     def __init__(self, args: ServerArgs) -> None:
+        if args.dp_size > 1 or args.ray_address or args.node_rank:
+            raise StartupError("--dp-size, --ray-address and --node-rank are for `sgl-mm serve` alone.")
         self._scheduler = SchedulerProcess()
         try:
             self.manager = TokenizerManager.load(args, self._scheduler)
@@ -79,6 +81,7 @@ class Runtime:
         await self._stopping.wait()
         self.manager.client.close(SHUT_DOWN)
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+        self.manager.media.close()
 
     def _watch_scheduler(self) -> None:
         code = self._scheduler.wait_for_exit()
