@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 from fake_runner import Simulation, build_prompt, expected_reply
+from int4_models import write_quantized
 from peft_adapters import write_adapter
 from support import LocalEngine, image_part, launch, noise, user, wait_for
 from test_real_whisper import speak
@@ -96,6 +97,16 @@ def test_whispers_word_times_cross_the_ranks():
             s.transcribe(speech, response_format="verbose_json", timestamp_granularities=["word"]) for s in servers
         )
     assert len(one.words) > 5 and four.words == one.words
+
+
+@pytest.mark.thorough
+def test_4_bit_weights_are_cut_inside_their_groups(tmp_path):
+    source = write_llama(tmp_path / "source", intermediate_size=104)
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
+    quantized, twin = write_quantized(source, tmp_path, settings)
+    with launch("--model-path", quantized, "--tp-size", 2, "--dtype", "float32") as server:
+        alone = LocalEngine(twin, dtype="float32")
+        assert_same(server.chat(user("Hi"), logprobs=True), alone.tokens([alone.prompt("Hi")])[0])
 
 
 def test_each_rank_loads_only_its_part(llama):
