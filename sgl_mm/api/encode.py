@@ -58,8 +58,6 @@ async def encode(manager: TokenizerManager, body: EncodeRequest) -> Frames:
 
 def _as_part(medium: ProcessedMedium, rows: Sequence[np.ndarray]) -> Json:
     metadata = {"grid": str(list(medium.grid))} if medium.grid else None
-    kind, file = (
-        f"{medium.modality.value}_embeds",
-        safetensors.numpy.save({"embeddings": np.concatenate(rows)}, metadata),
-    )
+    file = safetensors.numpy.save({"embeddings": np.concatenate(rows)}, metadata)
+    kind = f"{medium.modality.value}_embeds"
     return {"type": kind, kind: base64.b64encode(file).decode()}

@@ -60,9 +60,9 @@ def _deploy_and_serve(args: ServerArgs, name: str, listener: socket.socket) -> i
     import ray
     from ray import serve
 
+    from sgl_mm.api.draining import DrainingServer
     from sgl_mm.replicas.application import replicas
     from sgl_mm.replicas.ingress import Ingress
-    from sgl_mm.replicas.server import IngressServer
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
@@ -79,7 +79,9 @@ def _deploy_and_serve(args: ServerArgs, name: str, listener: socket.socket) -> i
         reason = re.search(r"errors.StartupError: (.*)", report)
         raise StartupError(reason[1] if reason else report) from None
     text = handle.greeting.remote(listener.getsockname()[1]).result()
-    IngressServer(Ingress(args, handle), args, lambda: print(text, flush=True)).run_until_stopped(listener)
+    ingress = Ingress(args, handle)
+    server = DrainingServer(ingress.app, args, lambda: print(text, flush=True), ingress.fail_open_requests)
+    server.run_until_stopped(listener)
     if not args.ray_address:
         serve.delete(name)  # before Ray goes, so that the replicas' last lines reach the log
     return 0

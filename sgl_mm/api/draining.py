@@ -1,4 +1,4 @@
-"""Serves the ingress on uvloop until a signal comes."""
+"""Serves an ASGI app on uvloop until a signal comes, and then lets running requests finish."""
 
 import asyncio
 import contextlib
@@ -10,20 +10,22 @@ from typing import cast
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from sgl_mm.api.connection import Connection
 from sgl_mm.errors import StartupError
-from sgl_mm.replicas.ingress import Ingress
 from sgl_mm.server_args import ServerArgs
 
 _LAST_REPLY_SECONDS = 2  # for clients to take their 503s
-_KEEP_ALIVE_SECONDS = 75
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that they never reuse one as we close it
 
 
-class IngressServer(uvicorn.Server):
-    def __init__(self, ingress: Ingress, args: ServerArgs, on_ready: Callable[[], None]) -> None:
+class DrainingServer(uvicorn.Server):
+    def __init__(
+        self, app: ASGIApp, args: ServerArgs, on_ready: Callable[[], None], fail_open_requests: Callable[[], None]
+    ) -> None:
         config = uvicorn.Config(
-            ingress.app,
+            app,
             http=cast(type[Connection], partial(Connection, client_timeout=args.client_timeout)),
             ws="websockets-sansio",
             lifespan="off",
@@ -32,14 +34,17 @@ class IngressServer(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self._ingress, self._drain_seconds, self._on_ready = ingress, args.drain_timeout, on_ready
+        self._drain_seconds, self._on_ready, self._fail_open_requests = args.drain_timeout, on_ready, fail_open_requests
+        self._exit_code = 0
 
-    def run_until_stopped(self, listener: socket.socket) -> None:
+    def run_until_stopped(self, listener: socket.socket) -> int:
         try:
             listener.listen()
         except OSError as error:  # another server, which bound the port too, was ready first
-            raise StartupError(f"Can't listen on port {listener.getsockname()[1]}: {error.strerror}.") from error
+            port = listener.getsockname()[1]
+            raise StartupError(f"Can't listen on port {port}: {error.strerror}. Try --port or --host.") from error
         uvloop.run(self.serve([listener]))
+        return self._exit_code
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         loop = asyncio.get_running_loop()
@@ -56,7 +61,7 @@ class IngressServer(uvicorn.Server):
         """Take no new connections, give running requests some time, and then fail them."""
         self.should_exit = True
         loop = asyncio.get_running_loop()
-        loop.call_later(drain_seconds, self._ingress.fail_open_requests)
+        loop.call_later(drain_seconds, self._fail_open_requests)
         loop.call_later(drain_seconds + _LAST_REPLY_SECONDS, self._drop_connections)
 
     def _drop_connections(self) -> None:
