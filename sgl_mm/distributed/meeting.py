@@ -37,21 +37,12 @@ def meet(args: ServerArgs, rank: int, folder: Path) -> Ranks:
         raise StartupError(
             f"The ranks could not meet at {args.dist_init_addr}: {str(error).splitlines()[0]}"
         ) from error
-    threading.Thread(
-        target=_heartbeat, args=(dist.new_group(timeout=SILENCE), rank % per_host == 0), daemon=True
-    ).start()
+    heartbeats, is_hosts_first = dist.new_group(timeout=SILENCE), rank % per_host == 0
+    threading.Thread(target=_heartbeat, args=(heartbeats, is_hosts_first), daemon=True).start()
 
     on_host, on_gpu = dist.new_group(timeout=FOREVER), choose_device(args).type == "cuda"
-    if (
-        len(
-            set(
-                Group(range(size), rank, on_host=on_host).gather(
-                    (args.tp_size, args.pp_size, on_gpu), tuple[int, int, bool]
-                )
-            )
-        )
-        > 1
-    ):
+    layout = args.tp_size, args.pp_size, on_gpu
+    if set(Group(range(size), rank, on_host=on_host).gather(layout, tuple[int, int, bool])) != {layout}:
         raise StartupError("Every host needs the same --tp-size and --pp-size, and the same kind of device.")
     if on_gpu and (count := torch.cuda.device_count()) < per_host:
         raise StartupError(f"{per_host} ranks on this host need as many GPUs, and it has {count}.")

@@ -15,7 +15,7 @@ from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
 from sgl_mm.host import available_memory
 from sgl_mm.layers.base import Shape, WeightedLayer
-from sgl_mm.layers.linear import Linear
+from sgl_mm.layers.linear import Linear, LoraWeights
 from sgl_mm.models.base import BuiltInAdapter, Decoder, Model
 from sgl_mm.models.registry import family_of
 from sgl_mm.multimodal.binding import Lora
@@ -44,23 +44,16 @@ def load_model(
     linears = {layer: wanted for layer, wanted in layers.items() if isinstance(layer, Linear)}
     files = None if args.load_format == "dummy" else _checked_files(checkpoint, model, linears)
     read = files.read if files else partial(_random_tensor, backend.device)
-
-    own_linears, skipped = _in_decoder_layers(model), partial(is_skipped, model)
-    adapters = [
-        read_peft(adapter, own_linears, skipped)
-        if isinstance(adapter, Checkpoint)
-        else read_built_in(adapter, own_linears, read)
-        for adapter in (model.adapters.values() if files else ())
-    ] or [{} for _ in model.adapters]
+    adapters = _read_own_adapters(model, files)
     loras, encoder_loras = [], []
+    adaptable = {layer: wanted for layer, wanted in linears.items() if layer is not model.decoder.lm_head}
     for name, path in args.adapter_paths().items():
         source = model.adapters[Lora(name).key] = Checkpoint.open_adapter(path)
-        adapters.append(
-            read_peft(source, {k: v for k, v in linears.items() if k is not model.decoder.lm_head}, skipped)
-        )
+        adapters.append(read_peft(source, adaptable, partial(is_skipped, model)))
         on_encoders = [weights.digest() for linear, weights in adapters[-1].items() if linear not in in_decoder]
         loras.append(Lora(name, bool(on_encoders)))
-        encoder_loras += [(name, on_encoders)] * bool(on_encoders)
+        if on_encoders:
+            encoder_loras.append((name, on_encoders))
 
     kept = _divide(model, args, ranks)
     own = {layer: wanted for layer, wanted in layers.items() if layer in kept}
@@ -114,6 +107,19 @@ def wanted_tensors(model: Model) -> Layers:
 def _in_decoder_layers(model: Model) -> Linears:
     in_layers, layers = set(model.decoder.layers.modules()), wanted_tensors(model)
     return {layer: wanted for layer, wanted in layers.items() if isinstance(layer, Linear) and layer in in_layers}
+
+
+def _read_own_adapters(model: Model, files: WeightFiles | None) -> list[dict[Linear, LoraWeights]]:
+    """With random weights they change nothing."""
+    if files is None:
+        return [{} for _ in model.adapters]
+    linears = _in_decoder_layers(model)
+    return [
+        read_peft(adapter, linears, partial(is_skipped, model))
+        if isinstance(adapter, Checkpoint)
+        else read_built_in(adapter, linears, files.read)
+        for adapter in model.adapters.values()
+    ]
 
 
 def _checked_files(checkpoint: Checkpoint, model: Model, linears: Linears) -> WeightFiles:
