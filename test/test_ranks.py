@@ -1,5 +1,7 @@
 """--tp-size and --pp-size, with real processes on loopback."""
 
+import json
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,6 +13,7 @@ import torch
 from fake_runner import Simulation, build_prompt, expected_reply
 from int4_models import write_quantized
 from peft_adapters import write_adapter
+from safetensors.torch import load_file, save_file
 from support import LocalEngine, image_part, launch, noise, user, wait_for
 from test_real_whisper import speak
 from tiny_models import write_llama
@@ -28,8 +31,22 @@ from sgl_mm.server_args import ServerArgs
 from sgl_mm.tokenizer.chat_template import Conversation, Turn
 
 
-def ranks_at(rank, tp_size, pp_size):
-    return Ranks(Group(range(tp_size * pp_size), rank), Group(range(tp_size), rank % tp_size))
+def ranks_at(rank, tp_size, pp_size, hosts=1):
+    return Ranks(Group(range(tp_size * pp_size), rank), Group(range(tp_size), rank % tp_size), hosts)
+
+
+def two_hosts():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return "--tp-size", 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free.getsockname()[1]}"
+
+
+def with_one_value_changed(model, folder, name):
+    tensors = load_file(path := shutil.copytree(model, folder) / "model.safetensors")
+    tensors[name] = tensors[name].clone()
+    tensors[name].view(-1)[5] += 1
+    path.unlink()
+    save_file(tensors, path)
+    return folder
 
 
 def assert_same(reply, tokens):
@@ -77,14 +94,43 @@ def test_four_ranks_answer_as_one_does_until_one_dies(mllama, tmp_path):
 
 def test_two_hosts_divide_an_odd_vocabulary_and_share_one_kv_head(tmp_path):
     model = write_llama(tmp_path, vocab_size=301, num_key_value_heads=1, intermediate_size=99, attention_bias=True)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    flags = "--model-path", model, "--tp-size", 2, "--nnodes", 2, "--dist-init-addr", address, "--dtype", "float32"
+    flags = "--model-path", model, *two_hosts(), "--dtype", "float32"
     with launch(*flags, "--node-rank", 1, wait=False) as second, launch(*flags) as first:
         alone = LocalEngine(model, dtype="float32")
         assert_same(first.chat(user("Hi"), logprobs=True), alone.tokens([alone.prompt("Hi")])[0])
         second.process.kill()
         assert first.process.wait(90) == 1
+
+
+def test_a_host_with_other_weights_stops_the_start(llama, tmp_path):
+    other, flags = with_one_value_changed(llama, tmp_path / "other", "model.norm.weight"), two_hosts()
+    with (
+        launch("--model-path", other, *flags, "--node-rank", 1, wait=False) as second,
+        launch("--model-path", llama, *flags, wait=False) as first,
+    ):
+        assert (first.process.wait(120), second.process.wait(120)) == (1, 1)
+        assert "Host 1 has other weights" in first.log.read_text() and "Traceback" not in first.log.read_text()
+
+
+def test_a_hosts_digests_cover_its_weights_settings_and_adapters_but_not_their_paths(llama, tmp_path):
+    def digests(model, adapter=None):
+        args = ServerArgs(tp_size=2, pp_size=2, nnodes=2, lora_paths=[f"tuned={adapter}"] * bool(adapter))
+        backend = ReferenceBackend(torch.float32, torch.float32)
+        return tuple(load_model(Checkpoint(model), backend, args, ranks_at(r, 2, 2, 2)).own_digest for r in (2, 3))
+
+    def configured(name, **changes):
+        path = shutil.copytree(llama, tmp_path / name) / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+        return path.parent
+
+    usual, names = digests(llama), sorted(load_file(llama / "model.safetensors"))
+    assert digests(configured("moved", _name_or_path="elsewhere")) == usual
+    others = [digests(with_one_value_changed(llama, tmp_path / name, name)) for name in (*names[:4], names[-1])]
+    others.append(digests(configured("set", rms_norm_eps=0.1)))
+    for seed in range(2):
+        write_adapter(llama, adapter := tmp_path / str(seed), seed=seed)
+        others.append(digests(llama, adapter))
+    assert len({usual, *others}) == 1 + len(others)
 
 
 @pytest.mark.thorough

@@ -42,7 +42,7 @@ def meet(args: ServerArgs, rank: int, folder: Path) -> Ranks:
 
     on_host, on_gpu = dist.new_group(timeout=FOREVER), choose_device(args).type == "cuda"
     layout = args.tp_size, args.pp_size, on_gpu
-    if set(Group(range(size), rank, on_host=on_host).gather(layout, tuple[int, int, bool])) != {layout}:
+    if not Group(range(size), rank, on_host=on_host).agrees(layout, tuple[int, int, bool]):
         raise StartupError("Every host needs the same --tp-size and --pp-size, and the same kind of device.")
     if on_gpu and (count := torch.cuda.device_count()) < per_host:
         raise StartupError(f"{per_host} ranks on this host need as many GPUs, and it has {count}.")

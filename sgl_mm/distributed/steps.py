@@ -57,7 +57,7 @@ def _join(load: Load, rank: int, folder: Path) -> tuple[Ranks, ModelRunner]:
     """The first host's flags hold for all, but for where each host has its files."""
     ranks, own = meet(load.args, rank, folder), load.args
     first = ranks.everyone.gather(dataclasses.replace(own, api_key=None), ServerArgs)[0]
-    if len(set(ranks.everyone.gather(tuple(own.adapter_paths()), tuple[str, ...]))) > 1:
+    if not ranks.everyone.agrees(list(own.adapter_paths()), list[str]):
         raise StartupError("Every host needs the same adapters in --lora-paths, in the same order.")
     args = dataclasses.replace(first, model_path=own.model_path, lora_paths=own.lora_paths)
     return ranks, create_runner(Checkpoint(Path(load.folder), load.hub_name), args, ranks)

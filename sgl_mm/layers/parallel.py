@@ -54,6 +54,9 @@ class Group:
         dist.broadcast(x, self.members[rank], group=self.on_device)
         return x
 
+    def agrees(self, value: Any, kind: Any) -> bool:
+        return all(theirs == value for theirs in self.gather(value, kind))
+
     def gather(self, value: Any, kind: Any) -> list[Any]:
         """Everyone's small value, as msgpack: torch's own functions for objects would unpickle."""
         if self.size == 1:

@@ -33,9 +33,9 @@ def create_runner(checkpoint: Checkpoint, args: ServerArgs, ranks: Ranks | None 
     threads = torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else min(torch.get_num_threads(), cpu_quota())
     torch.set_num_threads(max(threads // ranks.on_this_host, 1))
     backend = _on_every_rank(ranks, lambda: create_backend(args))
-    model, loras, encoders_digest = _on_every_rank(ranks, lambda: load_model(checkpoint, backend, args, ranks))
-    if len(set(ranks.everyone.gather(encoders_digest, str))) > 1:
-        raise StartupError("The hosts have different checkpoints or adapters.")
+    model, loras, encoders_digest, share = _on_every_rank(ranks, lambda: load_model(checkpoint, backend, args, ranks))
+    if (host := ranks.host_that_differs(share)) is not None:
+        raise StartupError(f"Host {host} has other weights, adapters or model settings than host 0.")
     on_gpu = backend.device.type == "cuda"
     # Naming an attention backend runs the GPU's code on a CPU too, to check it.
     is_queued, is_whole = on_gpu or args.attention_backend != "auto", ranks.stages == 1 and not args.encoder_only
@@ -55,7 +55,7 @@ def create_runner(checkpoint: Checkpoint, args: ServerArgs, ranks: Ranks | None 
     place = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
     place += f" in each of {ranks.everyone.size} ranks" * (ranks.everyone.size > 1)
     dtype = str(backend.dtype).removeprefix("torch.")
-    if not ranks.everyone.rank % ranks.on_this_host:
+    if not ranks.place_on_host:
         logger.info(
             "Running on %s: %s arithmetic, %s, room for %d tokens.", backend.name, dtype, place, capacity.kv_slots
         )

@@ -19,8 +19,8 @@ from sgl_mm.layers.linear import Linear, LoraWeights
 from sgl_mm.models.base import BuiltInAdapter, Decoder, Model
 from sgl_mm.models.registry import family_of
 from sgl_mm.multimodal.binding import Lora
-from sgl_mm.multimodal.hashing import digest
 from sgl_mm.runner.adapters import Linears, built_in_tensors, read_built_in, read_peft
+from sgl_mm.runner.digests import Adapter, encoders_digest, share_of_model_digest
 from sgl_mm.runner.ranks import Ranks
 from sgl_mm.runner.weight_files import WeightFiles
 from sgl_mm.server_args import MEGABYTE, ServerArgs
@@ -31,7 +31,8 @@ Layers = dict[WeightedLayer, dict[str, Shape]]  # each one's tensors, by their n
 class Loaded(NamedTuple):
     model: Model
     loras: list[Lora]
-    encoders_digest: str
+    encoders_digest: str  # where servers compare it
+    own_digest: bytes  # of this rank's share of the whole model, where hosts compare it
 
 
 def load_model(
@@ -45,15 +46,12 @@ def load_model(
     files = None if args.load_format == "dummy" else _checked_files(checkpoint, model, linears)
     read = files.read if files else partial(_random_tensor, backend.device)
     adapters = _read_own_adapters(model, files)
-    loras, encoder_loras = [], []
+    on_encoders: dict[str, Adapter] = {}
     adaptable = {layer: wanted for layer, wanted in linears.items() if layer is not model.decoder.lm_head}
     for name, path in args.adapter_paths().items():
         source = model.adapters[Lora(name).key] = Checkpoint.open_adapter(path)
         adapters.append(read_peft(source, adaptable, partial(is_skipped, model)))
-        on_encoders = [weights.digest() for linear, weights in adapters[-1].items() if linear not in in_decoder]
-        loras.append(Lora(name, bool(on_encoders)))
-        if on_encoders:
-            encoder_loras.append((name, on_encoders))
+        on_encoders[name] = {linear: weights for linear, weights in adapters[-1].items() if linear not in in_decoder}
 
     kept = _divide(model, args, ranks)
     own = {layer: wanted for layer, wanted in layers.items() if layer in kept}
@@ -68,13 +66,13 @@ def load_model(
         else:
             layer.load({name: layer.own_part(tensor).to(backend.device) for name, tensor in tensors.items()})
 
-    if not (args.encoder_only or args.encoder_urls or args.nnodes > 1):
-        return Loaded(model, loras, "")
-    weights = files and files.digest(
-        name for layer, wanted in layers.items() if layer not in in_decoder for name in wanted
-    )
-    normalizing = checkpoint.json("preprocessor_config.json")
-    return Loaded(model, loras, digest(weights, normalizing, args.quantization, sorted(encoder_loras)).hex())
+    for_servers, for_hosts = "", b""
+    if args.encoder_only or args.encoder_urls:
+        names = (name for layer, wanted in layers.items() if layer not in in_decoder for name in wanted)
+        for_servers = encoders_digest(checkpoint, files, names, on_encoders, args.quantization)
+    if args.nnodes > 1:
+        for_hosts = share_of_model_digest(model, files, sorted(all_wanted(model)), adapters, ranks)
+    return Loaded(model, [Lora(name, bool(part)) for name, part in on_encoders.items()], for_servers, for_hosts)
 
 
 def all_wanted(model: Model) -> dict[str, Shape]:

@@ -22,10 +22,16 @@ class Ranks:
         self.stage, self.stages = self.everyone.rank // self.tensor.size, self.everyone.size // self.tensor.size
         self.is_last_stage = self.stage == self.stages - 1
         self.on_this_host = self.everyone.size // hosts
+        self.place_on_host = self.everyone.rank % self.on_this_host
         self._posted: deque[list[tuple[Any, Tensor]]] = deque([[]])  # by step
 
     def own_layers(self, count: int) -> range:
         return Group(range(self.stages), self.stage).share(count)
+
+    def host_that_differs(self, value: bytes) -> int | None:
+        """The first with a rank whose value is not that of the rank in its place on host 0."""
+        values, per_host = self.everyone.gather(value, bytes), self.on_this_host
+        return next((rank // per_host for rank, own in enumerate(values) if own != values[rank % per_host]), None)
 
     def part_of(self, plan: StepPlan, rank: int) -> StepPlan:
         """With the features of only those items that this rank encodes. A live stream stays with one rank."""
