@@ -6,8 +6,10 @@ import json
 
 import av
 import numpy as np
+import pytest
 from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
+from websockets.exceptions import ConnectionClosed
 
 EVENTS = TypeAdapter(RealtimeServerEvent)
 CAPTION = "conversation.item.input_audio_transcription"
@@ -46,6 +48,11 @@ class Call:
         error = self.until("error").error
         assert error.event_id == "mine"
         return error
+
+    def ends_with_503(self):
+        assert self.until("error").error.code == "503"
+        with pytest.raises(ConnectionClosed, match="1012"):
+            self.next()
 
     def update(self, **session):
         self.connection.session.update(session=session)

@@ -276,6 +276,18 @@ def test_a_connection_ends_at_its_limits_and_with_the_scheduler(llama):
         with dial(server) as session:
             session.next()
             server.scheduler.kill()
-            with pytest.raises(ConnectionClosed, match="1012"):
-                assert session.next().error.code == "503"  # unless uvicorn closes the socket first
-                session.next()
+            session.ends_with_503()
+
+
+def test_sigterm_lets_a_reply_finish_and_closes_idle_sockets(llama):
+    with launch("--model-path", llama) as server, call(server) as idle, call(server, **ENDLESS) as busy:
+        busy.write("Hi")
+        busy.send("response.create", response={"max_output_tokens": 600})
+        busy.until("response.created")
+        server.process.terminate()
+        idle.ends_with_503()
+        with contextlib.suppress(ConnectionClosed):  # on a quick machine the reply is over
+            busy.send("input_audio_buffer.clear")
+        assert busy.until("response.done").response.usage.output_tokens == 600
+        busy.ends_with_503()
+        assert not busy.all("input_audio_buffer.cleared") and server.process.wait(30) == 0

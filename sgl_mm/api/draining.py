@@ -6,18 +6,33 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import uvicorn
 import uvloop
 from starlette.types import ASGIApp
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from sgl_mm.api.connection import Connection
-from sgl_mm.errors import StartupError
+from sgl_mm.errors import RequestError, StartupError
 from sgl_mm.server_args import ServerArgs
 
+DRAINING = "sgl_mm.draining"  # in a WebSocket's empty message: finish what is running, and close
 _LAST_REPLY_SECONDS = 2  # for clients to take their 503s
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that they never reuse one as we close it
+
+
+def shutting_down() -> RequestError:
+    return RequestError("The server is shutting down.", status=503)
+
+
+class _DrainingWebSocket(WebSocketsSansIOProtocol):
+    def shutdown(self) -> None:
+        """Uvicorn would close at once. As a message, the news also reaches a replica behind an ingress."""
+        if self.handshake_complete and not self.close_sent and self.initial_response is None:
+            self.queue.put_nowait(cast(Any, {"type": "websocket.receive", DRAINING: True}))
+        else:
+            super().shutdown()
 
 
 class DrainingServer(uvicorn.Server):
@@ -27,7 +42,7 @@ class DrainingServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             http=cast(type[Connection], partial(Connection, client_timeout=args.client_timeout)),
-            ws="websockets-sansio",
+            ws=_DrainingWebSocket,
             lifespan="off",
             log_config=None,
             access_log=False,

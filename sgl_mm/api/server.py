@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from sgl_mm.api.app import create_app
-from sgl_mm.api.draining import DrainingServer
+from sgl_mm.api.draining import DrainingServer, shutting_down
 from sgl_mm.tokenizer.manager import TokenizerManager
 from sgl_mm.tokenizer.scheduler_process import SchedulerProcess
 
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 class Server(DrainingServer):
     def __init__(self, manager: TokenizerManager, scheduler: SchedulerProcess, on_ready: Callable[[], None]) -> None:
-        close = partial(manager.client.close, "The server is shutting down.")
+        close = partial(manager.client.close, shutting_down().message)
         super().__init__(create_app(manager), manager.args, on_ready, close)
         self._client, self._scheduler = manager.client, scheduler
 

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sgl_mm.api.access import AllowOrigins, RequireKey
 from sgl_mm.api.bodies import BodyBudget
+from sgl_mm.api.draining import shutting_down
 from sgl_mm.api.playground import PLAYGROUND_PATHS
 from sgl_mm.api.request_log import ID_HEADER
 from sgl_mm.api.transcriptions import WARNING_HEADER
@@ -54,7 +55,7 @@ class Ingress:
                 finally:
                     self._open.discard(deadline)
         except TimeoutError:
-            await reply.fail(scope, receive, RequestError("The server is shutting down.", status=503))
+            await reply.fail(scope, receive, shutting_down())
         except RequestError as error:
             await reply.fail(scope, receive, error)
 

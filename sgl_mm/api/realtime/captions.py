@@ -63,7 +63,11 @@ class Captioner:
     def __init__(self, manager: TokenizerManager, events: Events, lora: Lora | None) -> None:
         self._manager, self._events, self._lora = manager, events, lora
         self._pieces = asyncio.Queue[tuple[Caption, np.ndarray, Json | None]](_WAITING_PIECES)
-        self.is_busy = False
+        self._is_transcribing = False
+
+    @property
+    def is_busy(self) -> bool:
+        return self._is_transcribing or not self._pieces.empty()
 
     async def hear(self, caption: Caption, samples: np.ndarray) -> None:
         caption.held, caption.samples = np.append(caption.held, samples), caption.samples + len(samples)
@@ -78,7 +82,7 @@ class Captioner:
     async def run(self) -> None:
         while True:
             caption, samples, part = await self._pieces.get()
-            self.is_busy, place = True, {"item_id": caption.item_id, "content_index": 0}
+            self._is_transcribing, place = True, {"item_id": caption.item_id, "content_index": 0}
             try:
                 if len(samples) and not (caption.error or caption.is_discarded):
                     await self._transcribe(caption, samples, place)
@@ -89,7 +93,7 @@ class Captioner:
             elif part:
                 part["transcript"], usage = caption.text, {"type": "duration", "seconds": caption.samples / SAMPLE_RATE}
                 self._events.emit(f"{_EVENT}.completed", **place, transcript=caption.text, usage=usage)
-            self.is_busy = False
+            self._is_transcribing = False
 
     async def _transcribe(self, caption: Caption, samples: np.ndarray, place: Json) -> None:
         manager, transcriber = self._manager, self._manager.transcriber

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -35,7 +36,7 @@ class Backlog:
         self._messages, self._size = asyncio.Queue[bytes](), 0
         self.room = asyncio.Event()
         self.room.set()
-        self.last_used = time.monotonic()
+        self.last_used, self.is_in_hand = time.monotonic(), False
 
     def __len__(self) -> int:
         return self._messages.qsize()
@@ -48,6 +49,15 @@ class Backlog:
         message = await self._messages.get()
         self._count(-len(message) - _BYTES_PER_MESSAGE)
         return message
+
+    async def pass_next_to(self, take: Callable[[bytes], Awaitable[None]]) -> None:
+        message, self.is_in_hand = await self.get(), True
+        await take(message)
+        self.is_in_hand = False
+
+    @property
+    def is_done(self) -> bool:
+        return not (len(self) or self.is_in_hand)
 
     def _count(self, change: int) -> None:
         self._size, self.last_used = self._size + change, time.monotonic()

@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 
+from sgl_mm.api.draining import DRAINING, shutting_down
 from sgl_mm.api.error_replies import as_request_error
 from sgl_mm.api.realtime.events import Backlog, Events, refusal
 from sgl_mm.api.realtime.session import Session
@@ -16,6 +17,7 @@ from sgl_mm.tokenizer.manager import TokenizerManager
 
 SUBPROTOCOL = "realtime"
 _LAST_EVENTS_SECONDS = 5
+_DRAIN_CHECK_SECONDS = 0.1
 _CLOSE_CODES = {408: 1000, 429: 1013, 500: 1011, 503: 1012}  # for HTTP's statuses; else a breach of policy
 
 
@@ -54,25 +56,25 @@ async def _converse(manager: TokenizerManager, socket: WebSocket, events: Events
     if query.get("intent", "transcription") != "transcription" or "call_id" in query:
         raise refusal("call_id" if "call_id" in query else "intent", "only ?model= and ?intent=transcription are known")
     session = Session(manager, events, query.get("model", ""))
-    is_handling = False
+    draining = asyncio.Event()
 
     async def receive() -> None:
         """Apart from the handling, so that pings and a close are seen during slow work."""
         while (message := await socket.receive())["type"] == "websocket.receive":
-            received.put(message.get("bytes") or (message.get("text") or "").encode())
+            if DRAINING in message:
+                draining.set()
+            if not draining.is_set():
+                received.put(message.get("bytes") or (message.get("text") or "").encode())
             await received.room.wait()
 
     async def handle() -> None:
-        nonlocal is_handling
         while await events.room.wait():
-            data, is_handling = await received.get(), True
-            await session.handle(data)
-            is_handling = False
+            await received.pass_next_to(session.handle)
 
     async def send() -> None:
         with suppress(RuntimeError):  # the socket has closed
             while True:
-                await socket.send_text((await events.get()).decode())
+                await events.pass_next_to(lambda event: socket.send_text(event.decode()))
 
     async def expire() -> None:
         await asyncio.sleep(args.max_realtime_seconds)
@@ -82,14 +84,20 @@ async def _converse(manager: TokenizerManager, socket: WebSocket, events: Events
     async def expire_when_idle() -> None:
         while True:
             left = max(received.last_used, events.last_used) + args.realtime_idle_timeout - time.monotonic()
-            if left <= 0 and not (is_handling or session.is_busy):
+            if left <= 0 and not (received.is_in_hand or session.is_busy):
                 message = f"Nothing happened for {args.realtime_idle_timeout} s, the limit of --realtime-idle-timeout."
                 raise RequestError(message, status=408, code="session_idle")
             await asyncio.sleep(max(left, 1))
 
+    async def drain() -> None:
+        await draining.wait()
+        while session.is_busy or not (received.is_done and events.is_done):
+            await asyncio.sleep(_DRAIN_CHECK_SECONDS)
+        raise shutting_down()
+
     try:
         await session.open(transcribes="intent" in query)
-        await _first_of(receive(), handle(), send(), session.captioner.run(), expire(), expire_when_idle())
+        await _first_of(receive(), handle(), send(), session.captioner.run(), expire(), expire_when_idle(), drain())
     finally:
         session.close()
 

@@ -35,7 +35,7 @@ class Session:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.responder.running) or self.captioner.is_busy
+        return bool(self.responder.running) or self._owes_answer or self.captioner.is_busy
 
     async def open(self, *, transcribes: bool) -> None:
         kind = "transcription" if transcribes or not self.manager.processor.takes_prompts else "realtime"
