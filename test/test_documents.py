@@ -18,6 +18,7 @@ from pdf_files import FONT, pdf
 from PIL import Image, TiffImagePlugin
 from support import encoded, noise, wait_for
 from test_media_loader import CAPACITY, CountingProcessor, load, new_loader
+from test_media_loader import part as picture
 
 from sgl_mm.errors import RequestError
 from sgl_mm.media.image import decode_image
@@ -25,6 +26,7 @@ from sgl_mm.media.stopping import Unwanted
 from sgl_mm.multimodal.items import Modality
 from sgl_mm.server_args import ServerArgs
 from sgl_mm.tokenizer import page_renderer
+from sgl_mm.tokenizer.media_loader import MAX_WORKERS
 from sgl_mm.tokenizer.media_part import MediaPart
 from sgl_mm.tokenizer.page_choice import PageChoice
 from sgl_mm.tokenizer.page_renderer import PageRenderer
@@ -213,3 +215,23 @@ def test_pages_are_cached_one_by_one_and_count_against_the_limit(smolvlm, monkey
 
     asyncio.run(main())
     loader.close()
+
+
+@pytest.mark.parametrize("step", ["count", "render"])
+def test_documents_that_hang_hold_up_no_picture(smolvlm, monkeypatch, step):
+    loader, stuck = new_loader(ServerArgs(), CountingProcessor(smolvlm), CAPACITY), []
+    monkeypatch.setattr(PageRenderer, "count", lambda *args: (1, None))
+    monkeypatch.setattr(PageRenderer, step, lambda *args: stuck.append(args[-1]) or args[-1].wait(120))
+
+    async def main():
+        hanging = [asyncio.create_task(load(loader, part(pdf(str(number))))) for number in range(2 * MAX_WORKERS)]
+        try:
+            await asyncio.to_thread(wait_for, lambda: len(stuck) >= 2)
+            (medium,) = await asyncio.wait_for(load(loader, picture(1)), 60)
+            assert medium.pieces and not any(task.done() for task in hanging)
+        finally:
+            for task in hanging:
+                task.cancel()
+            await asyncio.wait(hanging)
+
+    asyncio.run(main())

@@ -43,8 +43,8 @@ class MediaLoader:
         self.reader = MediaReader(args)
         self.cache: PinnedLRU[ProcessedMedium] = PinnedLRU(args.preprocess_cache_mb * MEGABYTE)
         workers = max(2, min(cpu_quota(), MAX_WORKERS))
-        self._work = SharedWork(self.cache, workers)
-        self._free_workers = asyncio.Semaphore(workers)
+        # A bad document keeps its worker until --document-timeout, and pictures and sound must not wait for that.
+        self._on_files, self._on_pages = SharedWork(self.cache, workers), SharedWork(self.cache, workers)
         self.hits = self.misses = 0  # of the cache
         self._unpinned = asyncio.Event()
 
@@ -104,7 +104,7 @@ class MediaLoader:
     async def _in_pages(self, file: _File, earlier_pages: int) -> _File:
         (data,), name, (own, _, choice) = file.data, file.name, file.settings
         assert choice
-        outline = await self._work.get(digest("outline", name), partial(self._preprocessor.outline, name, data))
+        outline = await self._on_pages.get(digest("outline", name), partial(self._preprocessor.outline, name, data))
         numbers, warning = choice.numbers(int(outline.facts["pages"]), self._args.max_document_pages, earlier_pages)
         draw = partial(self._preprocessor.page, name, data, file.settings)
         units = [(digest("page", name, number, choice.dpi, own), partial(draw, number)) for number in numbers]
@@ -121,8 +121,9 @@ class MediaLoader:
     async def _pin_all(self, prompts: list[list[_File]], pinned: list[bytes]) -> list[ProcessedMedium]:
         media, sizes = [], dict[bytes, int]()
         distinct = {file.part: file for own in prompts for file in own if not file.part.ready}
-        adds_nothing = all(key in self._work for file in distinct.values() for key, _ in file.units)
-        async with nullcontext() if adds_nothing else self._admission():
+        needed = {self._work(f) for f in distinct.values() if any(key not in self._work(f) for key, _ in f.units)}
+        slowest = self._on_pages if self._on_pages in needed else self._on_files
+        async with self._admission(slowest) if needed else nullcontext():
             for index, files in enumerate(prompts):
                 # One prompt's media are bounded by the context, and a batch's by this.
                 if sum(sizes.values()) > MAX_BATCH_MB * MEGABYTE:
@@ -136,7 +137,7 @@ class MediaLoader:
                         continue
                     found: list[ProcessedMedium] = []
                     for key, work in file.units:
-                        found.append(await self._pin(file.part, key, work))
+                        found.append(await self._pin(file, key, work))
                         pinned.append(key)
                         tokens, sizes[key] = tokens + found[-1].num_tokens, found[-1].nbytes
                         page = f"page {found[-1].facts['page']} of " if file.settings.pages else ""
@@ -145,20 +146,23 @@ class MediaLoader:
                     media.append(document if file.settings.pages else found[0])
         return media
 
+    def _work(self, file: _File) -> SharedWork:
+        return self._on_pages if file.settings.pages else self._on_files
+
     @asynccontextmanager
-    async def _admission(self) -> AsyncIterator[None]:
+    async def _admission(self, work: SharedWork) -> AsyncIterator[None]:
         """Waits while running requests fill the cache. Nobody waits here with a pin, so it always ends."""
-        async with self._free_workers:
+        async with work.turns:
             while self.cache.pinned_bytes >= max(self.cache.budget, 1):
                 self._unpinned.clear()
                 await self._unpinned.wait()
             yield
 
-    async def _pin(self, part: MediaPart, key: bytes, work: Work) -> ProcessedMedium:
-        is_known = key in self._work
+    async def _pin(self, file: _File, key: bytes, work: Work) -> ProcessedMedium:
+        is_known = key in self._work(file)
         self.hits, self.misses = self.hits + is_known, self.misses + (not is_known)
-        with _blaming(part):
-            return await self._work.pin(key, work)
+        with _blaming(file.part):
+            return await self._work(file).pin(key, work)
 
 
 def _with_repeats_merged(prompts: Sequence[Sequence[MediaPart]]) -> list[list[MediaPart]]:

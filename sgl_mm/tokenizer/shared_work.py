@@ -26,6 +26,7 @@ class SharedWork:
     def __init__(self, cache: PinnedLRU[ProcessedMedium], workers: int) -> None:
         self._cache, self._workers = cache, ThreadPoolExecutor(workers, "preprocess")
         self._jobs: dict[bytes, _Job] = {}
+        self.turns = asyncio.Semaphore(workers)  # for requests that bring new work
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._cache or key in self._jobs
