@@ -156,6 +156,13 @@ def test_the_key_and_the_size_are_checked_before_a_replica_is_asked(fleet):
     assert not any("x-replica" in reply.headers for reply in refusals)
     assert fleet.http.get(fleet.url + "/health", headers={"authorization": ""}).status_code == 200
 
+    served = fleet.post("/generate", text="a", sampling_params={"max_new_tokens": 1})
+    ids = {reply.headers["x-request-id"]: reply.status_code for reply in (*refusals, served)}
+    wait_for(lambda: all(f"{name} POST /generate {status}" in fleet.log.read_text() for name, status in ids.items()))
+    metrics = fleet.http.get(fleet.url + "/metrics").text
+    counts = re.findall(r'_requests_total{replica="ingress-\w+",route="/generate",status="(\d+)"} (\S+)', metrics)
+    assert dict(counts) == {"401": "1.0", "413": "2.0"}
+
 
 def test_uploads_flushes_and_metrics_reach_every_replica(fleet):
     url = fleet.http.post(fleet.url + "/media", content=encoded(noise(60))).json()["url"]

@@ -18,7 +18,7 @@ from sgl_mm.api.json_limits import check_json_limits
 from sgl_mm.api.metrics import Metrics
 from sgl_mm.api.playground import PLAYGROUND_PATHS, add_playground
 from sgl_mm.api.realtime.route import add_realtime
-from sgl_mm.api.request_log import ID_HEADER, RequestLog
+from sgl_mm.api.request_log import ID_HEADER, RequestLog, template_among
 from sgl_mm.api.routes import JSON_ROUTES, open_route
 from sgl_mm.api.schemas import TranscriptionRequest, parse
 from sgl_mm.api.sending import FramesResponse, json_response
@@ -45,7 +45,7 @@ def create_app(manager: TokenizerManager) -> FastAPI:
     if args.api_key:
         app.add_middleware(RequireKey, args.api_key, {"/health", *PLAYGROUND_PATHS})
     app.add_middleware(AllowOrigins, args.allowed_origins, [ID_HEADER, "retry-after", WARNING_HEADER])
-    app.add_middleware(RequestLog, app.routes, metrics.record_request)
+    app.add_middleware(RequestLog, partial(template_among, app.routes), metrics.record_request)
     return app
 
 

@@ -14,26 +14,35 @@ from sgl_mm.tokenizer.manager import TokenizerManager
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180, 600)
 
 
-class Metrics(Collector):
-    def __init__(self, manager: TokenizerManager) -> None:
-        self._manager, self._registry = manager, CollectorRegistry()
+class RequestMetrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
         self._requests = Counter(
-            "sgl_mm_requests", "Requests that have ended.", ["route", "status"], registry=self._registry
+            "sgl_mm_requests", "Requests that have ended.", ["route", "status"], registry=self.registry
         )
         self._durations = self._histogram("request", "From a request's headers to the end of its reply.", "route")
-        first = self._histogram("time_to_first_token", "From entering the queue to the first token.")
-        between = self._histogram("time_between_tokens", "From one token of a reply to the next.")
-        manager.client.on_first_token, manager.client.on_next_token = first.observe, between.observe
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        ProcessCollector(registry=self.registry)
 
     def record_request(self, route: str, status: int, seconds: float) -> None:
         self._requests.labels(route, status).inc()
         self._durations.labels(route).observe(seconds)
 
+    def _histogram(self, name: str, text: str, *labels: str) -> Histogram:
+        return Histogram(f"sgl_mm_{name}_seconds", text, labels, registry=self.registry, buckets=_SECONDS)
+
+
+class Metrics(RequestMetrics, Collector):
+    def __init__(self, manager: TokenizerManager) -> None:
+        super().__init__()
+        self._manager = manager
+        first = self._histogram("time_to_first_token", "From entering the queue to the first token.")
+        between = self._histogram("time_between_tokens", "From one token of a reply to the next.")
+        manager.client.on_first_token, manager.client.on_next_token = first.observe, between.observe
+        self.registry.register(self)
+
     def response(self, accept: str) -> Response:
         encode, content_type = choose_encoder(accept)
-        return Response(encode(self._registry), headers={"Content-Type": content_type})
+        return Response(encode(self.registry), headers={"Content-Type": content_type})
 
     def collect(self) -> Iterator[Metric]:
         manager, stats = self._manager, self._manager.client.stats
@@ -65,9 +74,6 @@ class Metrics(Collector):
         zeros = {modality.value: 0 for modality in manager.processor.placeholders}
         yield _counter("encoded_items", "Items that were encoded.", {**zeros, **stats.encoded_items}, "modality")
         yield _counter("encoder_seconds", "Time in the encoders.", {**zeros, **stats.encoder_seconds}, "modality")
-
-    def _histogram(self, name: str, text: str, *labels: str) -> Histogram:
-        return Histogram(f"sgl_mm_{name}_seconds", text, labels, registry=self._registry, buckets=_SECONDS)
 
 
 _Values = float | Mapping[str, float]

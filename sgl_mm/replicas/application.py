@@ -9,6 +9,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from sgl_mm.errors import StartupError
+from sgl_mm.logs import configure_logging
 from sgl_mm.replicas.ingress import Ingress
 from sgl_mm.replicas.local_ray import confine_actor
 from sgl_mm.replicas.replica import Replica
@@ -54,6 +55,7 @@ def replicas(args: ServerArgs, **resources: float) -> serve.Application:
 
 class _IngressDeployment:
     def __init__(self, args: ServerArgs, replicas: DeploymentHandle[Any]) -> None:
+        configure_logging()
         confine_actor()
         self._ingress = Ingress(args, replicas)
 

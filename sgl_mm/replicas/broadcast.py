@@ -53,8 +53,8 @@ MERGERS: dict[str, Callable[[Bodies], bytes]] = {
 }
 
 
-async def broadcast(replicas: DeploymentHandle[Any], call: Call, send: Send) -> None:
-    """A replica that has stopped is left out: its successor starts with no requests and empty caches."""
+async def broadcast(replicas: DeploymentHandle[Any], call: Call, own: Bodies, send: Send) -> None:
+    """`own` is the ingress's part. A replica that has stopped is left out: its successor starts empty."""
     del MutableHeaders(scope=call.scope)["accept"]  # so that metrics come in the format that we merge
     try:
         results = await replicas.broadcast("answer", call).results_async(return_exceptions=True)
@@ -68,7 +68,7 @@ async def broadcast(replicas: DeploymentHandle[Any], call: Call, send: Send) -> 
     worst = max(answers, key=lambda name: answers[name][0]["status"])
     start, body = answers[worst][0], bodies[worst]
     if start["status"] == 200:
-        body = await asyncio.to_thread(MERGERS[call.scope["path"]], bodies)
+        body = await asyncio.to_thread(MERGERS[call.scope["path"]], bodies | own)
     MutableHeaders(scope=start).update({"content-length": str(len(body)), REPLICA_HEADER: ", ".join(answers)})
     await send(start)
     await send({"type": "http.response.body", "body": body})

@@ -1,10 +1,12 @@
 """The ASGI app in front of the replicas. It passes each request on, and tries again while nothing was sent."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing, suppress
 from typing import Any
 
+from prometheus_client import generate_latest
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -12,8 +14,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sgl_mm.api.access import AllowOrigins, RequireKey
 from sgl_mm.api.bodies import BodyBudget
 from sgl_mm.api.draining import shutting_down
+from sgl_mm.api.metrics import RequestMetrics
+from sgl_mm.api.openapi import FORM_ROUTES
 from sgl_mm.api.playground import PLAYGROUND_PATHS
-from sgl_mm.api.request_log import ID_HEADER
+from sgl_mm.api.request_log import ID_HEADER, RequestLog
+from sgl_mm.api.routes import JSON_ROUTES
 from sgl_mm.api.transcriptions import WARNING_HEADER
 from sgl_mm.errors import RequestError
 from sgl_mm.replicas.bodies import Body
@@ -27,17 +32,20 @@ TRIES = 3
 WAIT_SECONDS, HEALTH_WAIT_SECONDS = 120, 10  # for a replica, when none is up
 _WAITING_FRAMES = 64
 _OPEN_PATHS = frozenset({"/health", *PLAYGROUND_PATHS})
+_NAMED_PATHS = frozenset({*JSON_ROUTES, *FORM_ROUTES, *MERGERS, "/health", "/v1/models", "/v1/realtime"})
 
 
 class Ingress:
     def __init__(self, args: ServerArgs, replicas: DeploymentHandle[Any]) -> None:
         self._args, self._replicas = args, replicas
         self._open: set[asyncio.Timeout] = set()
+        self._name, self._metrics = f"ingress-{secrets.token_hex(4)}", RequestMetrics()
         # The replicas check all this too. Here it keeps us from holding a body that they would refuse.
         app: ASGIApp = BodyBudget(self._respond, args)
         if args.api_key:
             app = RequireKey(app, args.api_key, _OPEN_PATHS)
-        self.app = AllowOrigins(app, args.allowed_origins, [ID_HEADER, "retry-after", WARNING_HEADER, REPLICA_HEADER])
+        app = AllowOrigins(app, args.allowed_origins, [ID_HEADER, "retry-after", WARNING_HEADER, REPLICA_HEADER])
+        self.app = RequestLog(app, _route_of, self._metrics.record_request, passes_on=True)
 
     def fail_open_requests(self) -> None:
         while self._open:
@@ -69,7 +77,8 @@ class Ingress:
             if scope["method"] == "POST" and scope["path"] not in _OPEN_PATHS:
                 await body.read(Request(scope, receive))
             if scope["path"] in MERGERS and scope["method"] in ("GET", "POST"):
-                await broadcast(self._replicas, Call(portable(scope), body.first), send)
+                own = {self._name: generate_latest(self._metrics.registry)} if scope["path"] == "/metrics" else {}
+                await broadcast(self._replicas, Call(portable(scope), body.first), own, send)
                 return
             responding = asyncio.create_task(self._forward(scope, body, send))
             watching = asyncio.create_task(cancel_on_disconnect())
@@ -121,3 +130,7 @@ class Ingress:
                         await send(message)
         finally:
             reading.cancel()
+
+
+def _route_of(scope: Scope) -> str | None:
+    return scope["path"] if scope["path"] in _NAMED_PATHS else None
