@@ -45,7 +45,7 @@ def test_batching_chunking_and_caching_change_no_bit(smolvlm, monkeypatch, dtype
 def test_retractions_change_no_answer(smolvlm, sampling):
     engine = LocalEngine(smolvlm, dtype="float32", max_total_tokens=450, chunked_prefill_size=40)
     got = engine.tokens(mixed_prompts(engine), 140, **sampling)
-    assert engine.scheduler.num_retractions > 0
+    assert engine.scheduler.stats().retractions > 0
     for ours, expected in zip(got, alone_and_uncached(smolvlm, 140, "float32", **sampling), strict=True):
         assert [token.id for token in ours] == [token.id for token in expected]
         assert [token.logprob for token in ours] == pytest.approx([token.logprob for token in expected], abs=1e-4)

@@ -81,7 +81,7 @@ def test_retractions_drafts_and_the_switches_change_no_token(llama, flags):
     plain, queued = LocalEngine(llama, dtype="float32"), LocalEngine(llama, **QUEUED, **flags)
     plans, sampling = record_plans(queued), {"top_logprobs": 2, "logit_bias": {5: 6.0, 6: 6.0}}
     assert_same_tokens(*(engine.tokens(prompts_for(engine), 40, **sampling) for engine in (queued, plain)))
-    assert bool(queued.scheduler.num_retractions) == ("max_total_tokens" in flags)
+    assert bool(queued.scheduler.stats().retractions) == ("max_total_tokens" in flags)
     assert any(chunk.draw and chunk.draw.draft for plan in plans for chunk in plan.chunks) == (
         "speculative_algorithm" in flags
     )

@@ -78,7 +78,7 @@ def test_positions_survive_a_retraction(qwen):
     def replies(**flags):
         engine = LocalEngine(qwen, dtype="float32", **flags)
         prompts = [engine.prompt(FRAMES[:4], "?", fps=0.1), engine.prompt(noise(3), "?"), engine.prompt("Text alone.")]
-        return [[token.id for token in own] for own in engine.tokens(prompts, 60)], engine.scheduler.num_retractions
+        return [[token.id for token in own] for own in engine.tokens(prompts, 60)], engine.scheduler.stats().retractions
 
     (roomy, none), (tight, some) = replies(), replies(max_total_tokens=200, disable_radix_cache=True)
     assert roomy == tight and none == 0 < some

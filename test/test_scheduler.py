@@ -168,7 +168,7 @@ def test_the_youngest_is_retracted_and_resumes():
     sim = Simulation(slots=100)
     old, young = sim.add(text(10), tokens=80), sim.add(text(10, 2), tokens=80)
     sim.finish()
-    assert sim.scheduler.num_retractions > 0
+    assert sim.scheduler.stats().retractions > 0
     assert sim.tokens_computed(old) == 89 < sim.tokens_computed(young)
     assert sim.reply(young) == expected(text(10, 2), tokens=80)
 

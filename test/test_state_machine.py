@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from sgl_mm.multimodal.hashing import digest
 from sgl_mm.multimodal.items import MultimodalInputs
 from sgl_mm.sampling_params import SamplingParams
-from sgl_mm.scheduler.scheduler import GROWTH_HEADROOM
+from sgl_mm.scheduler.step_planner import GROWTH_HEADROOM
 
 FLAGS = st.fixed_dictionaries(
     {

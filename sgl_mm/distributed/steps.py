@@ -8,7 +8,6 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.distributed.meeting import meet
 from sgl_mm.distributed.processes import start_workers
 from sgl_mm.errors import StartupError
@@ -60,7 +59,7 @@ def _join(load: Load, rank: int, folder: Path) -> tuple[Ranks, ModelRunner]:
     if not ranks.everyone.agrees(list(own.adapter_paths()), list[str]):
         raise StartupError("Every host needs the same adapters in --lora-paths, in the same order.")
     args = dataclasses.replace(first, model_path=own.model_path, lora_paths=own.lora_paths)
-    return ranks, create_runner(Checkpoint(Path(load.folder), load.hub_name), args, ranks)
+    return ranks, create_runner(load.checkpoint, args, ranks)
 
 
 def _post(ranks: Ranks, message: object, rank: int) -> None:

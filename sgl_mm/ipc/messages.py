@@ -1,10 +1,12 @@
 """Every message between the two processes."""
 
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 import numpy as np
 
+from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.grammar.messages import Grammar
 from sgl_mm.multimodal.items import MultimodalDataItem, MultimodalInputs
 from sgl_mm.runner.plan import Capacity
@@ -24,6 +26,10 @@ class Load(Message, frozen=True):
     folder: str
     hub_name: str | None
     args: ServerArgs
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(Path(self.folder), self.hub_name)
 
 
 class Generate(Message, frozen=True):
@@ -80,6 +86,10 @@ class Failure(msgspec.Struct, frozen=True):
     status: int
     message: str
     param: str | None = None
+
+    @classmethod
+    def of_encoder(cls, cause: str) -> "Failure":
+        return cls(500, f"The encoder failed: {cause}")
 
 
 class Output(msgspec.Struct, frozen=True, omit_defaults=True):

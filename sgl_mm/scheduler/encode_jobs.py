@@ -50,5 +50,5 @@ class EncodeJobs:
             if (cause := result.failed_items.get(job.item.digest)) is None:
                 outputs.append(Output(job.id, finish_reason="stop", embedding=result.exported[job.item.digest]))
             else:
-                outputs.append(Output(job.id, failure=Failure(500, f"The encoder failed: {cause}")))
+                outputs.append(Output(job.id, failure=Failure.of_encoder(cause)))
         return outputs

@@ -73,7 +73,7 @@ class EncoderPlanner:
         for item in items:
             self._in_flight.remove(item.digest)
             (self.cache.remove_pinned if item.digest in failed else self.cache.unpin)(item.digest)
-            if item.live and item.digest in self.cache:  # a hit would skip the encoder's own state
+            if item.live:  # a hit would skip the encoder's own state
                 self.cache.discard(item.digest)
 
     def take_fetches(self) -> list[FetchFeatures]:

@@ -15,6 +15,10 @@ class KVManager:
     def available(self) -> int:
         return self._pool.num_free + self.tree.evictable
 
+    @property
+    def used(self) -> int:
+        return self._pool.capacity - self.available
+
     def reusable_length(self, request: Request) -> int:
         return self.tree.match_length(request.namespace, request.cache_ids, request.logits_from)
 

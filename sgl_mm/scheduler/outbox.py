@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from sgl_mm.ipc.messages import Output
 from sgl_mm.runner.plan import StepPlan
-from sgl_mm.scheduler.scheduler import STREAM_TOKENS
+from sgl_mm.scheduler.step_planner import STREAM_TOKENS
 
 HOLD_SECONDS = 0.05  # about a frame of film
 

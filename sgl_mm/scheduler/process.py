@@ -7,7 +7,6 @@ import sys
 import time
 from pathlib import Path
 
-from sgl_mm.checkpoint import Checkpoint
 from sgl_mm.errors import StartupError
 from sgl_mm.grammar.client import GrammarClient
 from sgl_mm.ipc import messages
@@ -34,8 +33,7 @@ def main(folder: Path) -> None:
     (load,) = channel.receive_all(wait=True)
     assert isinstance(load, messages.Load)
     try:
-        checkpoint = Checkpoint(Path(load.folder), load.hub_name)
-        runner: Runner = Leader(load, folder) if load.args.num_ranks > 1 else create_runner(checkpoint, load.args)
+        runner: Runner = Leader(load, folder) if load.args.num_ranks > 1 else create_runner(load.checkpoint, load.args)
     except StartupError as error:
         channel.send(messages.LoadFailed(str(error)))
         signal.pause()  # our parent reports it, and ends us
@@ -65,10 +63,9 @@ def _serve(
         plan = scheduler.plan()
         for fetch in scheduler.encoder.take_fetches():
             channel.send(fetch)
-        if (
-            plan is None and not scheduler.has_steps_in_flight
-        ) or time.monotonic() > stats_due:  # before the outputs, so that a reply is counted
-            channel.send(scheduler.stats())
+        has_paused = plan is None and not scheduler.has_steps_in_flight
+        if has_paused or time.monotonic() > stats_due:
+            channel.send(scheduler.stats())  # before the outputs, so that a reply is counted
             stats_due = time.monotonic() + STATS_SECONDS
         outbox.pass_on(scheduler.take_outputs(), plan)
         is_busy = scheduler.run(plan, runner)
