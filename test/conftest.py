@@ -2,13 +2,17 @@ import pytest
 import tiny_models
 import tiny_vision_models
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 from PIL import Image
 from support import launch
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("search", settings.get_profile("seeded"), derandomize=False, max_examples=500)
 settings.load_profile("seeded")
+# Hypothesis draws on the constants in our imported modules, so the examples would change with the order of the tests.
+providers.is_local_module_file = lambda path: False
 
 
 @pytest.fixture(scope="session")

@@ -73,7 +73,10 @@ def test_linear(backend, rows, inputs, outputs, activation, flags):
     update = randn(rows, width) if has_update else None
     got = backend.linear(x, backend.pack_linear(spec), residual, update, wide=wide)
     assert got.dtype == (float32 if wide or has_residual else backend.dtype)
-    assert_close(got, ORACLE.linear(x, ORACLE.pack_linear(spec), residual, update), backend.dtype)
+    expected = ORACLE.linear(x, ORACLE.pack_linear(spec), residual, update)
+    # oneDNN rounds a product before the gate and the sums, so a result near 0 has the error of its larger terms.
+    size = expected.abs().max().clamp(min=4) / 4 if backend in OTHERS and backend.dtype == bfloat16 else 1
+    assert_close(got / size, expected / size, backend.dtype)
 
 
 @each(NATIVE + OTHERS)

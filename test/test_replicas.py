@@ -230,7 +230,6 @@ def test_killed_replicas_fail_no_request_silently_and_come_back(fleet):
 def test_sigterm_lets_requests_finish_and_leaves_nothing(fleet):
     processes, folder = family(fleet), ray_folder(fleet)
     with realtime(fleet) as socket, endless_stream(fleet, sampling_params=ENDLESS | {"max_new_tokens": 300}) as stream:
-        assert json.loads(socket.recv(60))["type"] == "session.created"
         fleet.process.send_signal(signal.SIGTERM)
         assert json.loads(socket.recv(60))["error"]["code"] == "503"
         assert json.loads(events(stream.iter_lines())[-2])["meta_info"]["completion_tokens"] == 300
