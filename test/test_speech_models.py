@@ -67,7 +67,8 @@ def test_whispers_rules_equal_transformers(seeds):
         logits = np.random.default_rng(seed).normal(0, 3, 40).astype(np.float32)
         allowed = apply_rules(ours, logits, history, len(history) - 1)
         assert np.array_equal(allowed, processor(torch.tensor([history]), torch.tensor(logits[None]))[0])
-        history.append(int(allowed.argmax()))
+        if allowed.argmax() != 20:  # nothing follows the end
+            history.append(int(allowed.argmax()))
 
 
 def granite_features(samples):
