@@ -57,7 +57,7 @@ def test_the_install_built_every_kernel_that_this_cpu_runs(monkeypatch):
 
 @each(NATIVE + OTHERS)
 @given(
-    rows=st.sampled_from([1, 2, 3, 5, 6, 7, 13, 50, 200]),
+    rows=st.sampled_from([1, 2, 3, 5, 6, 7, 13, 31, 50, 200]),
     inputs=st.sampled_from([1, 2, 31, 64, 258, 1100]),
     outputs=st.sampled_from([1, 15, 16, 33, 64, 130]),
     activation=st.sampled_from(Activation),

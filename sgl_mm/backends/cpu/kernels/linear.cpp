@@ -8,10 +8,11 @@
 
 namespace {
 
-constexpr int kFewRows = 128 / kLanes;      // up to here, weights are widened in registers,
-constexpr int kWideningTileRows = 4;        // for which a tile must leave some
-constexpr int kBlockSteps = 128;            // of a panel: stays in L1 while the rows pass
-constexpr int kRowBlockBytes = 320 << 10;   // of x: stays in L2 while the panels pass
+constexpr int kFewRows = kLanes == 8 ? 16 : 32;  // up to here, weights are widened in registers,
+constexpr int kWideningTileRows = 4;             // for which a tile must leave some
+constexpr int kFewTiles = 16;                    // up to here, fetching a tile's share of a block at once would stall
+constexpr int kBlockSteps = 128;                 // of a panel: stays in L1 while the rows pass
+constexpr int kRowBlockBytes = 320 << 10;        // of x: stays in L2 while the panels pass
 constexpr int kMaxBlockRows = 192;
 constexpr int kStepBytes = kMaxVectors * sizeof(Words);
 
@@ -87,8 +88,14 @@ void multiply_panel(const Weight& w, const Word* x, int64_t stride, int64_t rows
       UNROLL for (int part = 0; part < kParts; ++part)
         UNROLL for (int v = 0; v < kMaxVectors; ++v)
           widened[(kParts * step + part) * kMaxVectors + v] = widen<A, B>(b[step * kMaxVectors + v], part);
-    p.b = widened, p.steps *= kParts, p.upcoming_per_tile = ceil_div(count * kStepBytes, tiles * kCacheLine) * kCacheLine;
-    multiply<A, A, kMaxVectors>(p, rows);
+    p.b = widened, p.steps *= kParts;
+    if (tiles <= kFewTiles) {
+      p.upcoming_stride = ceil_div(kStepBytes, tiles * kParts);
+      multiply<A, A, kMaxVectors, true>(p, rows);
+    } else {
+      p.upcoming_per_tile = ceil_div(count * kStepBytes, tiles * kCacheLine) * kCacheLine;
+      multiply<A, A, kMaxVectors>(p, rows);
+    }
   }
 }
 
