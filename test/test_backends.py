@@ -366,6 +366,25 @@ def test_the_arithmetic_follows_the_instruction_set(monkeypatch, isa):
     assert (exact.dtype, exact.storage_dtype) == (float32, float32)
 
 
+@pytest.mark.skipif("avx512_bf16" not in usable_isas(), reason="this CPU has no BF16")
+@pytest.mark.parametrize(
+    ("name", "fp16", "amx", "kind", "dtype"),
+    [
+        ("AMD EPYC", False, False, NativeBackend, bfloat16),
+        ("AMD EPYC", True, False, NativeBackend, bfloat16),
+        ("Intel Xeon", False, False, NativeBackend, bfloat16),
+        ("Intel Xeon", True, False, NativeBackend, float32),
+        ("Intel Xeon", True, True, HybridBackend, bfloat16),
+    ],
+)
+def test_bf16_is_used_where_it_is_faster(monkeypatch, name, fp16, amx, kind, dtype):
+    capabilities = {**torch.cpu.get_capabilities(), "cpu_name": name, "avx512_fp16": fp16, "amx_bf16": amx}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    monkeypatch.delenv(ISA_VARIABLE, raising=False)
+    backend = select.create_cpu_backend("auto")
+    assert (type(backend), backend.dtype, backend.storage_dtype) == (kind, dtype, bfloat16)
+
+
 def test_without_kernels_torch_runs_and_the_log_says_so(monkeypatch, caplog):
     monkeypatch.setenv(ISA_VARIABLE, "none")
     assert not isinstance(select.create_cpu_backend("auto"), NativeBackend)

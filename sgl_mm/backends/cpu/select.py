@@ -17,7 +17,7 @@ _HOW_TO_BUILD = "To build them, install a C++ compiler with OpenMP and install s
 
 
 def create_cpu_backend(dtype: str, quantization: str | None = None) -> Backend:
-    """Any `dtype` but float32 stores 16 bits, and multiplies in 16 bits only where the CPU has them."""
+    """Any `dtype` but float32 stores 16 bits, and multiplies in 16 bits only where that is faster."""
     keep_freed_memory()
     storage = torch.float32 if dtype == "float32" else torch.bfloat16
     isas = usable_isas()
@@ -27,6 +27,13 @@ def create_cpu_backend(dtype: str, quantization: str | None = None) -> Backend:
         logger.warning("The native CPU kernels are not in use, so everything is slower. %s", _HOW_TO_BUILD)
         return torch_backend(storage if cpu_has("avx512_bf16") else torch.float32, storage)
     isa = isas[0]
-    arithmetic = storage if isa == "avx512_bf16" else torch.float32
-    has_amx = arithmetic == torch.bfloat16 and cpu_has("amx_bf16") and not os.environ.get(ISA_VARIABLE)
+    is_chosen = bool(os.environ.get(ISA_VARIABLE))
+    arithmetic = storage if isa == "avx512_bf16" and (is_chosen or _bf16_is_faster()) else torch.float32
+    has_amx = arithmetic == torch.bfloat16 and cpu_has("amx_bf16") and not is_chosen
     return (HybridBackend if has_amx else NativeBackend)(arithmetic, storage, isa, quantized=quantization == "int8")
+
+
+def _bf16_is_faster() -> bool:
+    """Intel's cores since Sapphire Rapids, which brought FP16, need AMX for it, and a virtual machine may hide that."""
+    is_recent_intel = "intel" in str(torch.cpu.get_capabilities().get("cpu_name")).lower() and cpu_has("avx512_fp16")
+    return cpu_has("amx_bf16") or not is_recent_intel
