@@ -2,6 +2,7 @@
 
 import logging
 import re
+from functools import partial
 
 import pytest
 from fastapi import FastAPI, WebSocket
@@ -9,7 +10,7 @@ from starlette.testclient import TestClient, WebSocketDenialResponse
 
 from sgl_mm.api.access import AllowOrigins, RequireKey
 from sgl_mm.api.error_replies import ReportErrors
-from sgl_mm.api.request_log import RequestLog
+from sgl_mm.api.request_log import RequestLog, template_among
 
 PAGE, KEY = "https://app.example", {"Authorization": "Bearer key"}
 
@@ -29,7 +30,7 @@ def guarded(*origins):
     app.add_middleware(ReportErrors)
     app.add_middleware(RequireKey, "key", {"/health"})
     app.add_middleware(AllowOrigins, origins, ["x-request-id"])
-    app.add_middleware(RequestLog, app.routes, lambda *_: None)
+    app.add_middleware(RequestLog, partial(template_among, app.routes), lambda *_: None)
     return TestClient(app, base_url="http://testserver")
 
 

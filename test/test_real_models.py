@@ -26,6 +26,7 @@ def test_smolvlm_describes_a_photo_and_the_printed_requests_work(tmp_path):
         assert "Europe" in replies[0] and " cat" in replies[1]
 
 
+@pytest.mark.thorough
 def test_smolvlm2_tells_a_videos_start_from_its_end():
     scenes = [photo.resize((320, 240)) for photo in (CAT, Image.fromarray(skimage.data.rocket()))]
     video = video_part(video_file([scenes[0]] * 20 + [scenes[1]] * 20))

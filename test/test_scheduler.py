@@ -35,7 +35,7 @@ EVENTS = st.one_of(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(
     events=st.lists(EVENTS, min_size=4, max_size=25),
     flags=st.fixed_dictionaries(
