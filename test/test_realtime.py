@@ -291,3 +291,12 @@ def test_sigterm_lets_a_reply_finish_and_closes_idle_sockets(llama):
         assert busy.until("response.done").response.usage.output_tokens == 600
         busy.ends_with_503()
         assert not busy.all("input_audio_buffer.cleared") and server.process.wait(30) == 0
+
+
+def test_sigterm_lets_committed_turns_get_their_transcripts(whisper):
+    with launch("--model-path", whisper) as server, call(server, None, {"language": "en"}) as session:
+        for seed in range(8):
+            session.say(sound(seed, 16000))
+        server.process.terminate()
+        session.ends_with_503()
+        assert len(session.all(f"{CAPTION}.completed")) == 8
