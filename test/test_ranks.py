@@ -49,6 +49,13 @@ def with_one_value_changed(model, folder, name):
     return folder
 
 
+def digests(model, adapter=None, host=1):
+    """Of one of two hosts, each a stage of two ranks."""
+    args = ServerArgs(tp_size=2, pp_size=2, nnodes=2, lora_paths=[f"tuned={adapter}"] * bool(adapter))
+    backend, ranks = ReferenceBackend(torch.float32, torch.float32), (2 * host, 2 * host + 1)
+    return tuple(load_model(Checkpoint(model), backend, args, ranks_at(r, 2, 2, 2)).own_digest for r in ranks)
+
+
 def assert_same(reply, tokens):
     assert reply.choices[0].token_ids == [token.id for token in tokens]
     found = [entry.logprob for entry in reply.choices[0].logprobs.content]
@@ -113,11 +120,6 @@ def test_a_host_with_other_weights_stops_the_start(llama, tmp_path):
 
 
 def test_a_hosts_digests_cover_its_weights_settings_and_adapters_but_not_their_paths(llama, tmp_path):
-    def digests(model, adapter=None):
-        args = ServerArgs(tp_size=2, pp_size=2, nnodes=2, lora_paths=[f"tuned={adapter}"] * bool(adapter))
-        backend = ReferenceBackend(torch.float32, torch.float32)
-        return tuple(load_model(Checkpoint(model), backend, args, ranks_at(r, 2, 2, 2)).own_digest for r in (2, 3))
-
     def configured(name, **changes):
         path = shutil.copytree(llama, tmp_path / name) / "config.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | changes))
@@ -125,12 +127,18 @@ def test_a_hosts_digests_cover_its_weights_settings_and_adapters_but_not_their_p
 
     usual, names = digests(llama), sorted(load_file(llama / "model.safetensors"))
     assert digests(configured("moved", _name_or_path="elsewhere")) == usual
-    others = [digests(with_one_value_changed(llama, tmp_path / name, name)) for name in (*names[:4], names[-1])]
+    others = [digests(with_one_value_changed(llama, tmp_path / name, name)) for name in names]
     others.append(digests(configured("set", rms_norm_eps=0.1)))
     for seed in range(2):
         write_adapter(llama, adapter := tmp_path / str(seed), seed=seed)
         others.append(digests(llama, adapter))
     assert len({usual, *others}) == 1 + len(others)
+
+
+def test_hosts_whose_stages_differ_in_depth_have_the_same_digests(tmp_path):
+    model = write_llama(tmp_path / "model", num_hidden_layers=3)
+    write_adapter(model, adapter := tmp_path / "adapter")
+    assert digests(model, adapter, host=0) == digests(model, adapter, host=1)
 
 
 @pytest.mark.thorough

@@ -71,7 +71,8 @@ def load_model(
         names = (name for layer, wanted in layers.items() if layer not in in_decoder for name in wanted)
         for_servers = encoders_digest(checkpoint, files, names, on_encoders, args.quantization)
     if args.nnodes > 1:
-        for_hosts = share_of_model_digest(model, files, sorted(all_wanted(model)), adapters, ranks)
+        every_name = sorted({name for wanted in layers.values() for name in wanted})  # the model is cut down by now
+        for_hosts = share_of_model_digest(model, files, every_name, adapters, ranks)
     return Loaded(model, [Lora(name, bool(part)) for name, part in on_encoders.items()], for_servers, for_hosts)
 
 
