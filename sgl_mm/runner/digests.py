@@ -22,25 +22,26 @@ def encoders_digest(
 ) -> str:
     """The tensors' `names` and the `adapters` are the encoders' part alone."""
     normalizing = checkpoint.json("preprocessor_config.json")
-    tuned = sorted((name, _adapter_digests(adapter)) for name, adapter in adapters.items() if adapter)
+    tuned = sorted((name, _digests(adapter.values())) for name, adapter in adapters.items() if adapter)
     return digest(files and files.digest(names), normalizing, quantization, tuned).hex()
 
 
 def share_of_model_digest(
     model: Model, files: WeightFiles | None, names: Sequence[str], adapters: Sequence[Adapter], ranks: Ranks
 ) -> bytes:
-    """A host's ranks divide the tensors, so that it reads them once."""
-    own = names[ranks.place_on_host :: ranks.on_this_host]
+    """A host's ranks divide the tensors and the adapters' layers, so that it hashes them once."""
+    own = slice(ranks.place_on_host, None, ranks.on_this_host)
     configs = [
         _without_paths(source.json(name))
         for source, _ in model.weight_sources
         for name in ("config.json", "preprocessor_config.json")
     ]
-    return digest(files and files.digest(own), configs, [*map(_adapter_digests, adapters)])
+    tuned = [_digests([*adapter.values()][own]) for adapter in adapters]
+    return digest(files and files.digest(names[own]), configs, tuned)
 
 
-def _adapter_digests(adapter: Adapter) -> list[bytes]:
-    return [weights.digest() for weights in adapter.values()]
+def _digests(layers: Iterable[LoraWeights]) -> list[bytes]:
+    return [weights.digest() for weights in layers]
 
 
 def _without_paths(config: dict[str, Any]) -> list[tuple[str, Any]]:
